@@ -1,0 +1,78 @@
+"""The interface that every learner has."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import torch.nn.functional as fn
+from torch import Tensor, nn
+
+State = TypeVar("State")
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""Maps outputs `[B, ...]` and targets `[B, ...]` to their mean loss, as `torch.nn.functional`'s losses do."""
+
+
+def default_loss(output: Tensor, target: Tensor) -> Tensor:
+    """Cross-entropy for integer targets, mean squared error for real ones."""
+    if not target.is_floating_point():
+        return fn.cross_entropy(output, target.long())
+    if target.shape != output.shape:
+        raise ValueError(
+            f"real-valued targets need the outputs' shape per sample, {tuple(output.shape[1:])}, "
+            f"not {tuple(target.shape[1:])}; class labels must be integers"
+        )
+    return fn.mse_loss(output, target)
+
+
+def check_samples(name: str, x: Tensor, tasks: int | None = None) -> None:
+    """Raise unless `x` is `[T, N, ...]` with at least one task and one sample."""
+    if x.dim() < 3 or 0 in x.shape[:2]:
+        raise ValueError(f"{name} must be [tasks, samples, ...] and not empty, got shape {tuple(x.shape)}")
+    if tasks is not None and len(x) != tasks:
+        raise ValueError(f"{name} has {len(x)} tasks, but the state was adapted to {tasks}")
+
+
+def check_support(support_x: Tensor, support_y: Tensor) -> None:
+    """Raise unless every support sample has a target."""
+    check_samples("support_x", support_x)
+    if support_y.shape[:2] != support_x.shape[:2]:
+        raise ValueError(
+            f"support_y must start with support_x's [tasks, samples] = {list(support_x.shape[:2])}, "
+            f"got shape {tuple(support_y.shape)}"
+        )
+
+
+class Learner(nn.Module, ABC, Generic[State]):
+    """Learns a batch of tasks from their support sets. It keeps nothing of them: `adapt` returns all it learned."""
+
+    def __init__(self, loss: Loss = default_loss) -> None:
+        super().__init__()
+        self.loss = loss
+
+    @abstractmethod
+    def adapt(self, support_x: Tensor, support_y: Tensor) -> State:
+        """Learn T tasks from inputs `[T, N, ...]` and targets `[T, N, ...]`."""
+
+    @abstractmethod
+    def predict(self, state: State, query_x: Tensor) -> Tensor:
+        """Answer queries `[T, Q, ...]` with logits `[T, Q, ways]`, or with regression outputs."""
+
+    def forward(self, support_x: Tensor, support_y: Tensor, query_x: Tensor) -> Tensor:
+        return self.predict(self.adapt(support_x, support_y), query_x)
+
+    def meta_loss(self, support_x: Tensor, support_y: Tensor, query_x: Tensor, query_y: Tensor) -> Tensor:
+        """The outer objective: the mean over tasks of the query loss, plus any penalty that the method has."""
+        state = self.adapt(support_x, support_y)
+        loss = self.loss(self.predict(state, query_x).flatten(0, 1), query_y.flatten(0, 1))
+        penalty = self.penalty(state)
+        return loss if penalty is None else loss + penalty
+
+    def penalty(self, state: State) -> Tensor | None:
+        """The method's regulariser, as a mean over tasks."""
+        return None
+
+    def rate_parameters(self) -> list[nn.Parameter]:
+        """The learned inner rates and decays, which an optimiser may want to train at a rate of their own."""
+        return []

@@ -1,0 +1,19 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder that holds `golden/` and `data/`, which are not distributed with the project."""
+    folder = os.environ.get("DCN_TEST_DATA")
+    if not folder:
+        pytest.skip("set DCN_TEST_DATA to a folder with golden/ and data/")
+    return Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
