@@ -1,0 +1,41 @@
+"""What a fused backend is asked to do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+Options = tuple[int | float, ...]
+
+FORWARD, BACKWARD, DOUBLE_BACKWARD = range(3)
+NO_ACTIVATION, RELU, ELU = range(3)
+NO_POOL, MEAN_POOL, MAX_POOL, MAX_POOL_CEIL = range(4)
+
+
+class Call(NamedTuple):
+    """One order of one op `y = f(x)`. The caller checks and allocates; the backend fills every element.
+
+    | order           | reads                                 | fills                                       |
+    |-----------------|---------------------------------------|---------------------------------------------|
+    | FORWARD         | `inputs`                              | `output` = y, and `saved`                   |
+    | BACKWARD        | `inputs`, `saved`, `grad`             | `input_grads` = J(x)' grad                  |
+    | DOUBLE_BACKWARD | `inputs`, `saved`, `grad`, `tangents` | the derivatives of both along the tangents  |
+
+    In the last, `output` is J(x) tangents and `input_grads` is the derivative of J(x)' grad with `grad` held fixed.
+
+    None means zero in a tensor that is read and "not wanted" in one that is filled. Shapes are those of the op's
+    function in `reference`, and no tensor is empty. Every tensor is contiguous, except that a tensor that is read and
+    whose first axis is the tasks may have any stride along that axis, 0 included.
+    """
+
+    op: str
+    order: int
+    options: Options
+    inputs: Sequence[Tensor | None]
+    saved: Tensor | None
+    output: Tensor | None
+    grad: Tensor | None = None
+    input_grads: Sequence[Tensor | None] = ()
+    tangents: Sequence[Tensor | None] = ()

@@ -1,0 +1,46 @@
+"""The C++ backend: hands a `Call` to the extension built from `csrc/`."""
+
+from __future__ import annotations
+
+import importlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch  # before the extension, so that both use torch's OpenMP threads
+
+from dcn_kernels.backends.call import Call
+
+_problem: str | None = None
+try:
+    native: Any = importlib.import_module(f"{__name__}._native")
+except ModuleNotFoundError:
+    _problem = "the C++ extension was not built; install a C++17 compiler (GCC or Clang), then reinstall dcn-kernels"
+except ImportError as error:
+    _problem = f"the C++ extension failed to load: {error}"
+
+
+class _Listener(threading.local):
+    """Told of every launch on its thread, as a function that repeats it. `capture` listens."""
+
+    hear: Callable[[Callable[[], None], Call], None] | None = None
+
+
+listener = _Listener()
+
+
+def unavailable() -> str | None:
+    return _problem
+
+
+def describe() -> str:
+    threads = torch.get_num_threads() if native.threaded else "built without OpenMP, so 1"
+    return f"{native.instruction_set()} (of {', '.join(native.instruction_sets())}), {threads} threads"
+
+
+def launch(call: Call) -> None:
+    first: Any = call.inputs[0]
+    bound = native.Launch(*call, first.dtype == torch.float64, torch.get_num_threads())
+    bound.run()
+    if listener.hear is not None:
+        listener.hear(bound.run, call)

@@ -1,0 +1,73 @@
+"""A network's first block without its largest tensor.
+
+A convolution's batch moments follow from the moments of its input patches. With few input channels those are cheap, so
+the norm folds into the filters, and the convolution's output need never be stored.
+"""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from dcn_kernels.backends.reference import conv_relu_pool as reference
+from dcn_kernels.backends.reference import patch_moments as moments_reference
+from dcn_kernels.ops.checks import Pair, Pool, check_shape, pool_code, pool_output, window, window_output
+from dcn_kernels.ops.dispatch import run
+from dcn_kernels.ops.op import Op, Shape
+from dcn_kernels.ops.task_conv2d import check_conv
+
+MAX_PATCH = 128
+
+
+def _shape(x: Tensor, weight: Tensor, bias: Tensor, pool: int, *window: int) -> Shape:
+    height, width = window_output(x.shape[2], x.shape[3], *window)
+    return x.shape[0], x.shape[1], *pool_output(height, width, pool), weight.shape[3]
+
+
+def _moments_shape(x: Tensor, *window: int) -> Shape:
+    patch = window[0] * window[1] * x.shape[4]
+    return x.shape[0], 1 + patch, patch
+
+
+OP = Op(reference.conv_relu_pool, (True, True, True), _shape, couples=((), (), ()), low_precision=True)
+MOMENTS_OP = Op(moments_reference.patch_moments, (True,), _moments_shape)
+
+
+def _check_images(x: Tensor, geometry: Shape) -> None:
+    if x.requires_grad:
+        raise ValueError("x must not require a gradient; task_conv2d and task_norm give one")
+    if (patch := x.shape[2] * geometry[0] * geometry[1]) > MAX_PATCH:
+        raise ValueError(f"x has patches of C * kh * kw = {patch} values; the limit is {MAX_PATCH}")
+
+
+def conv_relu_pool(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    pool: Pool = "mean",
+) -> Tensor:
+    """`pool(task_conv2d(x, weight, bias, ...).relu())` with a 2x2 pool, for images that need no gradient."""
+    check_shape("bias", bias, "T O", {})
+    geometry = check_conv(x, weight, bias, stride, padding, dilation)
+    _check_images(x, geometry)
+    if pool is None:
+        raise ValueError("pool must be 'mean', 'max' or 'max_ceil', not None")
+    options = pool_code(pool, *window_output(x.shape[3], x.shape[4], *geometry)), *geometry
+    y, _ = run(OP, options, x=x.detach().permute(0, 1, 3, 4, 2), weight=weight.permute(0, 3, 4, 1, 2), bias=bias)
+    return y.permute(0, 1, 4, 2, 3)
+
+
+def patch_moments(
+    x: Tensor, kernel_size: Pair, stride: Pair = 1, padding: Pair = 0, dilation: Pair = 1
+) -> tuple[Tensor, Tensor]:
+    """The mean `[T, K]` and biased covariance `[T, K, K]` of the patches of images `[T, N, C, H, W]`.
+
+    A patch is `[kh, kw, C]`, flattened to K. The images must need no gradient.
+    """
+    check_shape("x", x, "T N C H W", {})
+    geometry = window(x, kernel_size, stride, padding, dilation)
+    _check_images(x, geometry)
+    moments, _ = run(MOMENTS_OP, geometry, x=x.permute(0, 1, 3, 4, 2))
+    return moments[:, 0], moments[:, 1:]

@@ -1,0 +1,71 @@
+from __future__ import annotations
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from dcn_kernels.backends.call import ELU, NO_ACTIVATION, RELU
+from dcn_kernels.backends.reference import task_norm as reference
+from dcn_kernels.ops.checks import Pool, check_shape, pool_code, pool_output
+from dcn_kernels.ops.dispatch import run
+from dcn_kernels.ops.op import Op, Shape
+
+Activation = Literal["relu", "elu"] | None
+
+_ACTIVATIONS = {None: NO_ACTIVATION, "relu": RELU, "elu": ELU}
+
+
+def _shape(x: Tensor, weight: Tensor, bias: Tensor, samples: int, eps: float, activation: int, pool: int) -> Shape:
+    return x.shape[0], x.shape[1], *pool_output(x.shape[2], x.shape[3], pool), x.shape[4]
+
+
+def _saved_shape(x: Tensor, *_: object) -> Shape:
+    return x.shape[0], 2, x.shape[4]
+
+
+OP = Op(reference.task_norm, (True, True, True), _shape, _saved_shape)
+
+
+def task_norm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    moments: Tensor | None = None,
+    *,
+    samples: int | None = None,
+    eps: float = 1e-5,
+    activation: Activation = None,
+    pool: Pool = None,
+) -> tuple[Tensor, Tensor]:
+    """Batch norm within each task, activation and 2x2 pool: `[T, N, C, H, W], [T, C], [T, C] -> [T, N, C, H', W']`.
+
+    Equal to `pool(activation((x - mean) * rsqrt(variance + eps) * weight + bias))`. The mean and the biased variance
+    are `moments` `[T, 2, C]` if given. Otherwise they come from the first `samples` samples of each task, by default
+    all, and gradients flow through them. Also returns the moments used, detached.
+    """
+    sizes = {"2": 2}
+    check_shape("x", x, "T N C H W", sizes)
+    check_shape("weight", weight, "T C", sizes)
+    check_shape("bias", bias, "T C", sizes)
+    if activation not in _ACTIVATIONS:
+        raise ValueError(f"activation must be 'relu', 'elu' or None, not {activation!r}")
+    if not eps > 0:
+        raise ValueError(f"eps must be positive, got {eps}")
+    if samples is None:
+        samples = sizes["N"]
+    elif not isinstance(samples, int) or not 1 <= samples <= sizes["N"]:
+        raise ValueError(f"samples must be an int from 1 to N = {sizes['N']}, got {samples!r}")
+    if moments is not None:
+        check_shape("moments", moments, "T 2 C", sizes)
+        (weight, bias), samples = fold_moments(weight, bias, moments, eps), 0
+    options = samples, float(eps), _ACTIVATIONS[activation], pool_code(pool, sizes["H"], sizes["W"])
+    y, saved = run(OP, options, x=x.permute(0, 1, 3, 4, 2), weight=weight, bias=bias)
+    return y.permute(0, 1, 4, 2, 3), saved if moments is None else moments.detach()
+
+
+def fold_moments(weight: Tensor, bias: Tensor, moments: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The scale and shift `[T, C]` that standardise by `moments` `[T, 2, C]` and then apply `weight` and `bias`."""
+    mean, variance = moments.unbind(1)
+    scale = weight * torch.rsqrt(variance + eps)
+    return scale.to(weight.dtype), (bias - mean * scale).to(bias.dtype)
