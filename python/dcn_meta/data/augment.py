@@ -1,0 +1,81 @@
+"""Image transforms on whole batches `[T, N, C, H, W]`. Each image has its own random numbers, whatever its label."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import torch.nn.functional as fn
+from torch import Tensor
+
+from .draws import Draws
+from .pool import as_inputs
+
+
+def centre_crop(x: Tensor, draws: Draws | None = None, name: str = "", *, size: int) -> Tensor:
+    top, left = ((side - size) // 2 for side in x.shape[-2:])
+    return as_inputs(x[..., top : top + size, left : left + size].contiguous())
+
+
+def random_shift(x: Tensor, draws: Draws, name: str, *, limit: int) -> Tensor:
+    """Move each image by up to `limit` pixels along each axis, filling with zeros."""
+    tasks, samples, channels, height, width = x.shape
+    down, right = draws.integers(f"{name} shift", 2 * limit + 1, 2, samples, 1, 1).unbind(1)
+    padded = fn.pad(x, (limit,) * 4)
+    lines = torch.arange(tasks * samples * channels, device=x.device).view(tasks, samples, channels, 1)
+    lines = lines * (height + 2 * limit) + down + torch.arange(height, device=x.device)
+    windows = padded.flatten().unfold(0, width, 1)
+    return as_inputs(windows.index_select(0, (lines * (width + 2 * limit) + right).flatten()).view(x.shape))
+
+
+def photo_augment(x: Tensor, draws: Draws, name: str, *, size: int) -> Tensor:
+    """The DCN paper's augmentation of square RGB images: flip, random resized crop, colour jitter of 0.4."""
+    samples = x.shape[1]
+    boxes = crop_boxes(draws, name, samples).flatten(0, 1)
+    flip = draws.integers(f"{name} flip", 2, samples).flatten() == 1
+    factors = draws.uniform(f"{name} jitter", 0.6, 1.4, samples, 3).flatten(0, 1)
+    order = draws.permutation(f"{name} jitter order", samples, 3).flatten(0, 1)
+    # On a CPU, a few images at a time stay in cache and need no large temporaries.
+    step = 16 if x.is_cpu else len(boxes)
+    out = torch.empty(len(boxes), 3, size, size, device=x.device)
+    images = x.flatten(0, 1)
+    for start in range(0, len(out), step):
+        part = slice(start, start + step)
+        cropped = resized_crop(as_inputs(images[part]), boxes[part], flip[part], size)
+        out[part] = colour_jitter(cropped, factors[part], order[part])
+    return out.unflatten(0, x.shape[:2])
+
+
+def crop_boxes(draws: Draws, name: str, samples: int) -> Tensor:
+    """`[T, N, (left, top, width, height)]` in the unit square, distributed as torchvision's RandomResizedCrop.
+
+    That is the first of ten tries, of 8% to 100% of the area and an aspect of 3/4 to 4/3, that fits; else the whole.
+    """
+    area = draws.uniform(f"{name} area", 0.08, 1, samples, 10)
+    aspect = draws.uniform(f"{name} aspect", math.log(3 / 4), math.log(4 / 3), samples, 10).exp()
+    tries = fn.pad(torch.stack((area * aspect, area / aspect), -1).sqrt(), (0, 0, 0, 1), value=1.0)
+    first = (tries <= 1).all(-1).int().argmax(-1)
+    sides = tries.gather(2, first[..., None, None].expand(-1, -1, 1, 2))[:, :, 0]
+    return torch.cat((draws.uniform(f"{name} corner", 0, 1, samples, 2) * (1 - sides), sides), -1)
+
+
+def resized_crop(x: Tensor, boxes: Tensor, flip: Tensor, size: int) -> Tensor:
+    """Bilinear samples of each image's box, mirrored where `flip`: `[B, C, H, W] -> [B, C, size, size]`."""
+    centres = (torch.arange(size, device=x.device) + 0.5) / size
+    columns, rows = (2 * (boxes[:, :2, None] + boxes[:, 2:, None] * centres) - 1).unbind(1)
+    columns = torch.where(flip[:, None], columns.flip(1), columns)
+    grid = torch.stack(torch.broadcast_tensors(columns[:, None], rows[:, :, None]), -1)
+    return fn.grid_sample(x, grid, padding_mode="border", align_corners=False)
+
+
+def colour_jitter(x: Tensor, factors: Tensor, order: Tensor) -> Tensor:
+    """Scale brightness (0), contrast (1) and saturation (2) by `factors[:, j]`, in each image's own `order`.
+
+    Each blends the image with something: black, its mean grey, or its grey. Works in place on `[B, 3, H, W]`.
+    """
+    for kind in order.unbind(1):
+        factor, kind = factors.gather(1, kind[:, None])[..., None, None], kind.view(-1, 1, 1, 1)
+        grey = x[:, :1] * 0.2989 + x[:, 1:2] * 0.587 + x[:, 2:] * 0.114
+        mean = grey.mean((2, 3), keepdim=True) * ((1 - factor) * (kind == 1))
+        x.mul_(factor).add_(grey.mul_((1 - factor) * (kind == 2)).add_(mean)).clamp_(0, 1)
+    return x

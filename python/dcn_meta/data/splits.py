@@ -1,0 +1,54 @@
+"""Dividing classes, or regression tasks, among the splits."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from .draws import stable_hash
+from .source import SPLITS
+
+Splits = dict[str, list[str]]
+Groups = dict[str, list[int]]
+
+
+def group_rows(names: Iterable[str]) -> Groups:
+    """The positions of each name."""
+    groups: Groups = {}
+    for row, name in enumerate(names):
+        groups.setdefault(name, []).append(row)
+    return groups
+
+
+def cut(names: Iterable[str], val: int, test: int) -> Splits:
+    """Splits of these sizes, from a fixed shuffle that depends on the names alone and not on their order."""
+    order = sorted(names, key=lambda name: (stable_hash("split", name), name))
+    return {"train": sorted(order[val + test :]), "val": sorted(order[test : val + test]), "test": sorted(order[:test])}
+
+
+def default_splits(names: Collection[str], least: int, noun: str = "classes") -> Splits:
+    """64%, 16% and 20% of the names, adjusted so that each split has at least `least`."""
+    if len(names) < 3 * least:
+        raise ValueError(
+            f"found {len(names)} {noun}, but need {3 * least}: {least} each for training, validation and testing"
+        )
+    return cut(names, max(least, round(0.16 * len(names))), max(least, round(0.2 * len(names))))
+
+
+def checked_splits(given: Mapping[str, Iterable[object]], names: Collection[str], noun: str = "class") -> Splits:
+    """Raises if a name is unknown or in two splits. A split that is left out is empty."""
+    home: dict[str, str] = {}
+    for split, members in given.items():
+        if split not in SPLITS:
+            raise ValueError(f"the splits are train, val and test, not {split!r}")
+        for name in map(str, members):
+            if name not in names:
+                raise ValueError(f"{noun} {name!r} of the {split} split is not in the data")
+            if home.setdefault(name, split) != split:
+                raise ValueError(f"{noun} {name!r} is in both the {home[name]} and the {split} split")
+    return {split: sorted(name for name in home if home[name] == split) for split in SPLITS}
+
+
+def select(groups: Mapping[str, Sequence[int]], splits: Splits, split: str) -> dict[str, Sequence[int]]:
+    """The groups of one split, or of `trainval`."""
+    names = sorted(splits["train"] + splits["val"]) if split == "trainval" else splits[split]
+    return {name: groups[name] for name in names}
