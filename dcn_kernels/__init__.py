@@ -1,5 +1,6 @@
 """Fused, twice-differentiable kernels for meta-learning, and layers built on them."""
 
+from dcn_kernels import nn
 from dcn_kernels.backends import backend_info, use_backend
 from dcn_kernels.ops.capsule_route import capsule_route
 from dcn_kernels.ops.conv_relu_pool import conv_relu_pool, patch_moments
@@ -17,6 +18,7 @@ __all__ = [
     "decoder_mix",
     "firing_strengths",
     "grouped_linear",
+    "nn",
     "patch_moments",
     "task_conv2d",
     "task_linear",

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
+import torch
 import torch.nn.functional as fn
 from torch import Tensor, nn
 
@@ -47,6 +48,9 @@ def check_support(support_x: Tensor, support_y: Tensor) -> None:
 class Learner(nn.Module, ABC, Generic[State]):
     """Learns a batch of tasks from their support sets. It keeps nothing of them: `adapt` returns all it learned."""
 
+    any_ways: ClassVar[bool] = False
+    """Whether a trained learner can take tasks with another number of classes."""
+
     def __init__(self, loss: Loss = default_loss) -> None:
         super().__init__()
         self.loss = loss
@@ -65,9 +69,20 @@ class Learner(nn.Module, ABC, Generic[State]):
     def meta_loss(self, support_x: Tensor, support_y: Tensor, query_x: Tensor, query_y: Tensor) -> Tensor:
         """The outer objective: the mean over tasks of the query loss, plus any penalty that the method has."""
         state = self.adapt(support_x, support_y)
-        loss = self.loss(self.predict(state, query_x).flatten(0, 1), query_y.flatten(0, 1))
+        loss = self.mean_loss(self.predict(state, query_x), query_y)
         penalty = self.penalty(state)
         return loss if penalty is None else loss + penalty
+
+    def mean_loss(self, output: Tensor, target: Tensor) -> Tensor:
+        """The mean over tasks of each task's loss, for outputs and targets `[T, N, ...]`."""
+        if target.shape[:2] != output.shape[:2]:
+            raise ValueError(
+                f"targets must start with [tasks, samples] = {list(output.shape[:2])}, got {list(target.shape)}"
+            )
+        if self.loss is default_loss:
+            return default_loss(output.flatten(0, 1), target.flatten(0, 1))
+        # Class weights or ignored targets make a loss over all tasks at once differ from the mean of theirs.
+        return torch.stack([self.loss(*task) for task in zip(output, target, strict=True)]).mean()
 
     def penalty(self, state: State) -> Tensor | None:
         """The method's regulariser, as a mean over tasks."""

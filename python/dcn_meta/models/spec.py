@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from dcn_meta.learners.update_rule import Rates
+
 Method = Literal["dcn", "maml", "leo", "lgm", "proto", "matching"]
 Network = Literal["sinusoid", "conv4", "conv6", "densenet", "mlp"]
-Rates = Literal["fixed", "learned", "log"]
 
 
 @dataclass(frozen=True)

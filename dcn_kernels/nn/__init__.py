@@ -1,0 +1,21 @@
+"""Drop-in layers. Alone they are ordinary modules; inside a `TaskScope` they run a batch of tasks at once."""
+
+from dcn_kernels.nn.conv_block import ConvBlock
+from dcn_kernels.nn.dcn_layers import DCNConv2d, DCNLayer, DCNLinear
+from dcn_kernels.nn.decoder import Decoder
+from dcn_kernels.nn.norm import BatchNorm
+from dcn_kernels.nn.scope import TaskScope, current_scope
+from dcn_kernels.nn.task_layers import TaskConv2d, TaskLinear
+
+__all__ = [
+    "BatchNorm",
+    "ConvBlock",
+    "DCNConv2d",
+    "DCNLayer",
+    "DCNLinear",
+    "Decoder",
+    "TaskConv2d",
+    "TaskLinear",
+    "TaskScope",
+    "current_scope",
+]
