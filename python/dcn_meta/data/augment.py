@@ -37,7 +37,7 @@ def photo_augment(x: Tensor, draws: Draws, name: str, *, size: int) -> Tensor:
     order = draws.permutation(f"{name} jitter order", samples, 3).flatten(0, 1)
     # On a CPU, a few images at a time stay in cache and need no large temporaries.
     step = 16 if x.is_cpu else len(boxes)
-    out = torch.empty(len(boxes), 3, size, size, device=x.device)
+    out = torch.empty(len(boxes), 3, size, size, dtype=torch.float32, device=x.device)
     images = x.flatten(0, 1)
     for start in range(0, len(out), step):
         part = slice(start, start + step)
@@ -61,7 +61,7 @@ def crop_boxes(draws: Draws, name: str, samples: int) -> Tensor:
 
 def resized_crop(x: Tensor, boxes: Tensor, flip: Tensor, size: int) -> Tensor:
     """Bilinear samples of each image's box, mirrored where `flip`: `[B, C, H, W] -> [B, C, size, size]`."""
-    centres = (torch.arange(size, device=x.device) + 0.5) / size
+    centres = (torch.arange(size, dtype=x.dtype, device=x.device) + 0.5) / size
     columns, rows = (2 * (boxes[:, :2, None] + boxes[:, 2:, None] * centres) - 1).unbind(1)
     columns = torch.where(flip[:, None], columns.flip(1), columns)
     grid = torch.stack(torch.broadcast_tensors(columns[:, None], rows[:, :, None]), -1)

@@ -60,7 +60,7 @@ class Backbone:
             images = decode(files[start : start + step], self._side, self._convert)
             features = self._model(images.to(self._device, memory_format=torch.channels_last)).flatten(1)
             if start == 0:
-                out = torch.empty(len(files), features.shape[1])
+                out = torch.empty(len(files), features.shape[1], dtype=torch.float32)
             out[start : start + step] = features
         return out
 

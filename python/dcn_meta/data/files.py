@@ -12,7 +12,10 @@ from typing import IO, NamedTuple
 PathLike = str | os.PathLike[str]
 
 # HEIC is listed so that such photos are refused by name, rather than passed over, unless a Pillow plugin reads them.
-_SUFFIXES = tuple(f".{s}" for s in "avif bmp gif heic heif jfif jp2 jpe jpeg jpg pbm pgm png ppm tif tiff webp".split())
+_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".png", ".gif", ".bmp", ".tif", ".tiff"),
+    *(".webp", ".avif", ".heic", ".heif", ".pbm", ".pgm", ".ppm"),
+)
 _CLUTTER = (".", "__MACOSX", "@eaDir")
 
 

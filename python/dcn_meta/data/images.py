@@ -23,8 +23,8 @@ _UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, zipfile
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    """Upright 8-bit RGB, with white behind any transparency."""
-    image = ImageOps.exif_transpose(image)
+    """Upright 8-bit RGB, with white behind any transparency. It may change `image`."""
+    ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):
         values, top = np.asarray(image), 1 if image.mode == "F" else 65535
         if not (values.min() >= 0 and values.max() <= top):

@@ -4,11 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+import numpy as np
+from torch import Tensor
+
 from .draws import stable_hash
-from .source import SPLITS
+from .source import SPLITS, check_count
 
 Splits = dict[str, list[str]]
 Groups = dict[str, list[int]]
+
+
+def label_name(label: object, where: str) -> str:
+    """A label as text, the same for 3, 3.0 and `tensor([3])`."""
+    if isinstance(label, Tensor | np.ndarray | np.generic):
+        label = label.tolist()
+    if isinstance(label, list) and len(label) == 1:
+        label = label[0]
+    if isinstance(label, float) and label.is_integer():
+        label = int(label)
+    if not isinstance(label, str | int):
+        raise ValueError(f"{where} must be a whole number or a string, not {label!r:.40}")
+    return str(label)
 
 
 def group_rows(names: Iterable[str]) -> Groups:
@@ -27,6 +43,7 @@ def cut(names: Iterable[str], val: int, test: int) -> Splits:
 
 def default_splits(names: Collection[str], least: int, noun: str = "classes") -> Splits:
     """64%, 16% and 20% of the names, adjusted so that each split has at least `least`."""
+    check_count("min_classes", least, 1)
     if len(names) < 3 * least:
         raise ValueError(
             f"found {len(names)} {noun}, but need {3 * least}: {least} each for training, validation and testing"
@@ -40,7 +57,7 @@ def checked_splits(given: Mapping[str, Iterable[object]], names: Collection[str]
     for split, members in given.items():
         if split not in SPLITS:
             raise ValueError(f"the splits are train, val and test, not {split!r}")
-        for name in map(str, members):
+        for name in (label_name(member, f"a {noun} of the {split} split") for member in members):
             if name not in names:
                 raise ValueError(f"{noun} {name!r} of the {split} split is not in the data")
             if home.setdefault(name, split) != split:

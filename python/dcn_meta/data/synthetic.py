@@ -72,7 +72,7 @@ class _SyntheticSource(Source):
 
     def _draw(self, draws: Draws) -> Episodes:
         ways, count = self.ways, self.shots + self.queries
-        place = (draws.permutation("places", ways)[..., None] + 0.5) / ways
+        place = (draws.permutation("places", ways)[..., None].float() + 0.5) / ways
         points = self._figure(draws, place, ways, count) + draws.normal("noise", ways, count, 2) * (0.08 / ways)
         pose = _polar(draws.uniform("scale", 0.7, 1.1, 1, 1), draws.uniform("turn", 0, 2 * math.pi, 1, 1))
         (x, y), (cos, sin) = points.unbind(-1), pose.unbind(-1)

@@ -1,0 +1,47 @@
+"""A support folder and loose images, as inputs for a trained learner."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .episodes import Device
+from .files import File, PathLike, existing
+from .layouts import class_folders
+from .preprocess import Preprocess
+
+
+class Support(NamedTuple):
+    """One task's examples `[N, ...]` and labels `[N]`; label i is the class `names[i]`."""
+
+    x: Tensor
+    y: Tensor
+    names: list[str]
+
+
+def load_images(paths: Iterable[PathLike], preprocess: Preprocess, device: Device = "cpu") -> Tensor:
+    """Image files as inputs `[N, ...]`, exactly as evaluation episodes hold them."""
+    files = [File((), str(existing(path))) for path in paths]
+    if not files:
+        raise ValueError("no images were given")
+    return _inputs(files, preprocess, device)
+
+
+def load_support(folder: PathLike, preprocess: Preprocess, device: Device = "cpu") -> Support:
+    """A folder for each of two or more classes, with any number of images in each. Names are sorted."""
+    classes = class_folders(existing(folder))
+    for name, files in classes.items():
+        if not files:
+            raise ValueError(f"class {name!r} in {folder} has 0 images, but needs at least 1")
+    if len(classes) < 2:
+        raise ValueError(f"{folder} has one class folder, {next(iter(classes))!r}, but needs at least 2")
+    labels = [label for label, files in enumerate(classes.values()) for _ in files]
+    x = _inputs([file for files in classes.values() for file in files], preprocess, device)
+    return Support(x, torch.tensor(labels, device=device), list(classes))
+
+
+def _inputs(files: list[File], preprocess: Preprocess, device: Device) -> Tensor:
+    return preprocess.finish(preprocess.read(files, device).to(device))
