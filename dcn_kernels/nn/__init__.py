@@ -3,8 +3,9 @@
 from dcn_kernels.nn.conv_block import ConvBlock
 from dcn_kernels.nn.dcn_layers import DCNConv2d, DCNLayer, DCNLinear
 from dcn_kernels.nn.decoder import Decoder
+from dcn_kernels.nn.generated import GeneratedConv2d, GeneratedLayer, GeneratedLinear
 from dcn_kernels.nn.norm import BatchNorm
-from dcn_kernels.nn.scope import TaskScope, current_scope
+from dcn_kernels.nn.scope import TaskScope, Weights, current_scope
 from dcn_kernels.nn.task_layers import TaskConv2d, TaskLinear
 
 __all__ = [
@@ -14,8 +15,12 @@ __all__ = [
     "DCNLayer",
     "DCNLinear",
     "Decoder",
+    "GeneratedConv2d",
+    "GeneratedLayer",
+    "GeneratedLinear",
     "TaskConv2d",
     "TaskLinear",
     "TaskScope",
+    "Weights",
     "current_scope",
 ]

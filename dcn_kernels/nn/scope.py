@@ -8,6 +8,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -18,6 +19,14 @@ class _Active(threading.local):
 
 
 _active = _Active()
+
+
+class Weights(NamedTuple):
+    """A generated layer's weights in T tasks."""
+
+    weight: Tensor
+    """`[T, P, out, in]`, for P kernel positions."""
+    bias: Tensor | None
 
 
 @dataclass
@@ -35,6 +44,8 @@ class TaskScope:
     """Each DCN layer's codes after `Decoder.hidden`."""
     choices: dict[nn.Module, Tensor] = field(default_factory=dict)
     """Each DCN layer's choice `[T, P, S]`. A layer that finds none here routes its input and adds it."""
+    generated: Mapping[nn.Module, Weights] = field(default_factory=dict)
+    """Each generated layer's weights."""
     _outer: TaskScope | None = field(default=None, init=False, repr=False)
 
     def __enter__(self) -> TaskScope:

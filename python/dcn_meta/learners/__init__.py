@@ -2,6 +2,10 @@
 
 from dcn_meta.learners.base import Learner
 from dcn_meta.learners.dcn import DCN
+from dcn_meta.learners.leo import LEO
+from dcn_meta.learners.lgm import LGMNet
 from dcn_meta.learners.maml import MAML
+from dcn_meta.learners.matching import MatchingNet
+from dcn_meta.learners.proto import ProtoNet
 
-__all__ = ["DCN", "MAML", "Learner"]
+__all__ = ["DCN", "LEO", "MAML", "LGMNet", "Learner", "MatchingNet", "ProtoNet"]

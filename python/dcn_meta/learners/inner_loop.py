@@ -9,8 +9,9 @@ from typing import TypedDict
 import torch
 from torch import Tensor, nn
 
-from dcn_kernels.nn import BatchNorm, TaskScope
+from dcn_kernels.nn import TaskScope
 from dcn_meta.learners.base import Learner, Loss, check_samples, check_support, default_loss
+from dcn_meta.learners.passes import has_task_norm, join_samples, run_tasks
 from dcn_meta.learners.update_rule import Rates, UpdateRule
 
 
@@ -84,7 +85,7 @@ class InnerLoopLearner(Learner[Adapted]):
         self.embedding = nn.Identity() if embedding is None else embedding
         self.net, self.names = net, list(adapted)
         self.rule = UpdateRule(list(adapted.values()), lr, decay, rates, clip).to(next(net.parameters()))
-        self._has_task_norm = any(isinstance(module, BatchNorm) and module.per_task for module in net.modules())
+        self._has_task_norm = has_task_norm(net)
 
     def adapt(self, support_x: Tensor, support_y: Tensor, steps: int | None = None) -> Adapted:
         """Learn T tasks from inputs and targets `[T, N, ...]`, in `steps` steps if that is given."""
@@ -120,7 +121,7 @@ class InnerLoopLearner(Learner[Adapted]):
             if self.transductive or not self._has_task_norm:
                 return self._run(state, queries, state.choices)[0]
             shots = state.support.shape[1]
-            return self._run(state, _join(state.support, queries), state.choices, shots)[0][:, shots:]
+            return self._run(state, join_samples(state.support, queries), state.choices, shots)[0][:, shots:]
 
     def rate_parameters(self) -> list[nn.Parameter]:
         return list(self.rule.parameters())
@@ -136,20 +137,17 @@ class InnerLoopLearner(Learner[Adapted]):
         self, state: Adapted, x: Tensor, choices: Mapping[str, Tensor], support: int | None = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The network's outputs on `[T, N, ...]`, and the choices that it made or was given."""
-        values: dict[Tensor, Tensor] = {self.net.get_parameter(name): value for name, value in state.values.items()}
+        values: dict[Tensor, Tensor] = {self.net.get_parameter(name): state.values[name] for name in self.names}
         scope = TaskScope(*x.shape[:2], values, support)
         scope.choices = {self.net.get_submodule(name): choice for name, choice in choices.items()}
         self.prepare(scope, state)
-        with scope:
-            output = self.net(x.flatten(0, 1))
-        if not isinstance(output, Tensor) or output.shape[:1] != (x.shape[0] * x.shape[1],):
-            raise ValueError("the network must return one tensor with a row for each sample")
+        output = run_tasks(self.net, x, scope)
         made = (
             {name: scope.choices[m] for name, m in self.net.named_modules() if m in scope.choices}
             if scope.choices
             else {}
         )
-        return output.unflatten(0, x.shape[:2]), made
+        return output, made
 
     def _embed(self, x: Tensor) -> Tensor:
         return self.embedding(x.flatten(0, 1)).unflatten(0, x.shape[:2])
@@ -178,14 +176,3 @@ def _for_tasks(parameter: Tensor, tasks: int) -> Tensor:
     if parameter.dim() == 4:
         parameter = parameter.permute(2, 3, 0, 1).contiguous().permute(2, 3, 0, 1)
     return parameter.expand(tasks, *parameter.shape)
-
-
-def _join(support: Tensor, queries: Tensor) -> Tensor:
-    """Each task's support set, then its queries. Images stay channels last."""
-    if support.shape[2:] != queries.shape[2:]:
-        raise ValueError(
-            f"queries of shape {list(queries.shape[2:])} differ from the support's {list(support.shape[2:])}"
-        )
-    if support.dim() == 5 and support.stride(2) == 1:
-        return torch.cat((support.movedim(2, 4), queries.movedim(2, 4)), 1).movedim(4, 2)
-    return torch.cat((support, queries), 1)

@@ -1,6 +1,6 @@
 """The papers' networks, and the learners built on them."""
 
 from dcn_meta.models.build import build_learner
-from dcn_meta.models.spec import LearnerSpec
+from dcn_meta.models.spec import NETWORKS, LearnerSpec
 
-__all__ = ["LearnerSpec", "build_learner"]
+__all__ = ["NETWORKS", "LearnerSpec", "build_learner"]

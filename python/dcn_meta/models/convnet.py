@@ -1,40 +1,86 @@
-"""The small convolutional networks: DCN4 and its relatives."""
+"""The small convolutional networks: DCN4, DCN6, their LEO forms, and the usual four-conv network."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from dcn_kernels.nn import BatchNorm, ConvBlock, DCNConv2d, Decoder, TaskConv2d, TaskLinear
+from dcn_kernels import task_norm
+from dcn_kernels.nn import BatchNorm, ConvBlock, DCNConv2d, Decoder, GeneratedConv2d, TaskConv2d, TaskLinear
 from dcn_kernels.ops.checks import Pool
+from dcn_meta.models.layers import FlattenPixels, PixelMean, TaskMean, image_shape
 
 WIDTH = 64
+_LARGEST_MAP = 11  # routing and per-task convolutions cost by the pixel, so larger maps are pooled first
 
 
-class CornerMean(nn.Module):
-    """The mean over the top-left 5x5 of each map, as the DCN authors' pooling takes it."""
+class InstanceNormReLU(nn.Module):
+    """Instance norm with no gain or shift, then ReLU: `task_norm` with each sample as a task."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.movedim(1, 3)[:, :5, :5].mean((1, 2))
+        gain, shift = (x.new_full(x.shape[1:2], value).expand(len(x), -1) for value in (1, 0))
+        return task_norm(x.unsqueeze(1), gain, shift, activation="relu")[0].squeeze(1)
+
+
+def _conv(channels: int = WIDTH, padding: int = 1) -> TaskConv2d:
+    return TaskConv2d(channels, WIDTH, 3, padding=padding, bias=False)
 
 
 def block(channels: int, per_task: bool, pool: Pool, padding: int = 1) -> ConvBlock:
     """3x3 convolution, batch norm, ReLU and an optional pool."""
-    conv = TaskConv2d(channels, WIDTH, 3, padding=padding, bias=False)
-    return ConvBlock(conv, BatchNorm(WIDTH, per_task=per_task, activation="relu", pool=pool))
+    return ConvBlock(_conv(channels, padding), BatchNorm(WIDTH, per_task=per_task, activation="relu", pool=pool))
 
 
-def embedding4(channels: int) -> nn.Module:
-    return nn.Sequential(block(channels, False, "mean"), block(WIDTH, False, "mean"))
+def embedding(network: str, shape: tuple[int, ...]) -> nn.Module:
+    """The part of `conv4` or `conv6` that DCN and LEO do not adapt."""
+    channels, *sides = image_shape(shape, network, 8 if network == "conv4" else 12)
+    if network == "conv4":
+        layers: list[nn.Module] = [block(channels, False, "mean"), block(WIDTH, False, "mean")]
+        sides = [side // 4 for side in sides]
+    else:
+        layers = [block(channels, False, None), block(WIDTH, False, "mean")]
+        layers += [block(WIDTH, False, None), block(WIDTH, False, "mean", padding=0)]
+        sides = [(side // 2 - 2) // 2 for side in sides]
+    if max(sides) > _LARGEST_MAP:
+        down, across = (math.ceil(side / _LARGEST_MAP) for side in sides)
+        layers.append(nn.AvgPool2d((down, across), ceil_mode=True))
+    return nn.Sequential(*layers)
 
 
-def classifier(ways: int, conv: Callable[[], nn.Module]) -> nn.Module:
-    """The adapted part: two blocks around the convolutions that `conv` makes, a mean and a linear layer."""
+def _classifier(shape: tuple[int, ...], ways: int, conv: Callable[[], nn.Module]) -> nn.Module:
+    """The adapted part: two blocks around the convolutions that `conv` makes, a mean and a linear layer.
+
+    At Omniglot's size the mean is over the top-left 5x5 of the map, as the DCN authors' pooling takes it.
+    """
     blocks = [layer for _ in range(2) for layer in (conv(), BatchNorm(WIDTH, per_task=True, activation="relu"))]
-    return nn.Sequential(*blocks, CornerMean(), TaskLinear(WIDTH, ways))
+    return nn.Sequential(*blocks, PixelMean(5 if tuple(shape[1:]) == (28, 28) else None), TaskLinear(WIDTH, ways))
 
 
-def dcn_classifier(ways: int, choice: bool = True) -> nn.Module:
+def dcn_classifier(shape: tuple[int, ...], ways: int, choice: bool = True) -> nn.Module:
     decoder = Decoder(tile=WIDTH, states=4 if choice else 0, latent=(32, 32), hidden=(64, 16))
-    return classifier(ways, lambda: DCNConv2d(WIDTH, WIDTH, 3, padding=1, bias=False, decoder=decoder, normed=True))
+    return _classifier(
+        shape, ways, lambda: DCNConv2d(WIDTH, WIDTH, 3, padding=1, bias=False, decoder=decoder, normed=True)
+    )
+
+
+def leo_classifier(shape: tuple[int, ...], ways: int) -> nn.Module:
+    return _classifier(shape, ways, lambda: GeneratedConv2d(WIDTH, WIDTH, 3, padding=1, bias=False, filters="gaussian"))
+
+
+def leo_encoder() -> nn.Module:
+    return nn.Sequential(_conv(), InstanceNormReLU(), _conv(), InstanceNormReLU(), TaskMean(), _conv(), PixelMean())
+
+
+def four_conv(shape: tuple[int, ...], per_task: bool) -> tuple[nn.Sequential, int]:
+    """The baselines' network, four blocks with max pools, and the number of features that it gives."""
+    channels, height, width = image_shape(shape, "conv4", 16)
+    blocks = [block(inputs, per_task, "max") for inputs in (channels, WIDTH, WIDTH, WIDTH)]
+    return nn.Sequential(*blocks, FlattenPixels()), WIDTH * (height // 16) * (width // 16)
+
+
+def plain_classifier(shape: tuple[int, ...], ways: int) -> nn.Module:
+    """MAML's network."""
+    net, features = four_conv(shape, per_task=True)
+    return net.append(TaskLinear(features, ways))

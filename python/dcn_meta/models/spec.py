@@ -10,6 +10,16 @@ from dcn_meta.learners.update_rule import Rates
 Method = Literal["dcn", "maml", "leo", "lgm", "proto", "matching"]
 Network = Literal["sinusoid", "conv4", "conv6", "densenet", "mlp"]
 
+NETWORKS: dict[Method, tuple[Network, ...]] = {
+    "dcn": ("sinusoid", "conv4", "conv6", "densenet", "mlp"),
+    "maml": ("sinusoid", "conv4", "mlp"),
+    "leo": ("conv4", "conv6", "mlp"),
+    "lgm": ("conv4", "mlp"),
+    "proto": ("conv4", "mlp"),
+    "matching": ("conv4", "mlp"),
+}
+"""The networks that each method has."""
+
 
 @dataclass(frozen=True)
 class LearnerSpec:
@@ -17,7 +27,8 @@ class LearnerSpec:
 
     method: Method
     network: Network
-    """`conv4` and `conv6` are DCN4 and DCN6, `densenet` is the miniImageNet model, `mlp` takes feature vectors."""
+    """`conv4` is each method's own small convolutional network, `conv6` that of DCN6 and LEO6, and `densenet` the
+    miniImageNet DCN. `mlp` takes vectors."""
     input_shape: tuple[int, ...]
     outputs: int
     """The number of ways, or of regression outputs."""
@@ -33,13 +44,19 @@ class LearnerSpec:
     inner_clip: float | None = None
     first_order: bool = False
     transductive: bool = False
+    """Whether per-task norms use the queries' own moments. It also applies to LGM-Net without `intertask_norm`."""
 
     # DCN
     choice: bool = True
 
+    # LGM-Net, Matching Networks and Prototypical Networks
+    learned_temperature: bool = True
+    """If False, there is none, as in their papers."""
+
     # LGM-Net
     context_encoder: bool = True
     intertask_norm: bool = True
-    learned_temperature: bool = True
+    norm_momentum: float = 0.1
+    """How fast the intertask norms' running moments follow. The published 0.01 suits only long runs."""
     weight_samples: int = 0
     """How many sampled sets of weights evaluation averages over; 0 uses the Gaussian's mean."""

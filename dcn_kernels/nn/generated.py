@@ -1,0 +1,135 @@
+"""Layers whose weights a linear map generates from a code for each task, as in LGM-Net and LEO."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from dcn_kernels.nn.functional import Convolution, as_rows, linear
+from dcn_kernels.nn.scope import TaskScope, Weights, current_scope
+
+Filters = Literal["unit", "plain", "gaussian"]
+
+
+class GeneratedLayer(nn.Module, ABC):
+    """A layer with no weights of its own: each task's come from its code, a vector of `code_size` values.
+
+    Call it as `layer(x, code)`, with codes `[T, code_size]` and T tasks folded into the batch axis of `x`. In a
+    learner, call it as `layer(x)`: the learner supplies the weights.
+
+    `filters` says what becomes of the generator's output. `unit` scales each filter to unit L2 norm (LGM-Net), and
+    `plain` leaves it. `gaussian` also generates a scale for each weight, and samples the weights in training (LEO).
+    """
+
+    def __init__(
+        self, template: nn.Linear | nn.Conv2d, code_size: int, filters: Filters, device: Any, dtype: Any
+    ) -> None:
+        super().__init__()
+        if filters not in ("unit", "plain", "gaussian"):
+            raise ValueError(f"filters must be 'unit', 'plain' or 'gaussian', not {filters!r}")
+        if not isinstance(code_size, int) or code_size < 1:
+            raise ValueError(f"code_size must be a positive int, got {code_size!r}")
+        (outputs, inputs), count = template.weight.shape[:2], template.weight.numel()
+        self.code_size, self.filters, self._description = code_size, filters, template.extra_repr()
+        self.size = count // (outputs * inputs), outputs, inputs
+        self.to_weight = nn.Linear(code_size, count, True, device, dtype)
+        self.to_scale = nn.Linear(code_size, count, True, device, dtype) if filters == "gaussian" else None
+        self.to_bias = None if template.bias is None else nn.Linear(code_size, outputs, True, device, dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Glorot's rule for the maps taken as one. Filters that are not normalised start around torch's usual ones."""
+        maps = [each for each in (self.to_weight, self.to_scale, self.to_bias) if each is not None]
+        bound = math.sqrt(6 / (self.code_size + sum(each.out_features for each in maps)))
+        for each in maps:
+            nn.init.uniform_(each.weight, -bound, bound)
+            nn.init.zeros_(each.bias)
+        if self.filters != "unit":
+            bound = (self.size[0] * self.size[2]) ** -0.5
+            nn.init.uniform_(self.to_weight.bias, -bound, bound)
+
+    def generate(self, code: Tensor) -> Weights:
+        """The weights of T tasks, from their codes `[T, code_size]`."""
+        if code.dim() != 2 or code.shape[1] != self.code_size or not len(code):
+            raise ValueError(f"code must have shape [tasks, {self.code_size}], got {list(code.shape)}")
+        weight = self.to_weight(code)
+        if self.to_scale is not None and self.training:
+            offset = math.sqrt(2 / (self.code_size + weight.shape[1]))
+            scale = (self.to_scale(code).expm1() + offset).clamp_min(1e-10)
+            weight = torch.addcmul(weight, scale, torch.randn_like(weight))
+        weight = weight.unflatten(1, self.size)
+        if self.filters == "unit":
+            weight = weight * torch.rsqrt(weight.square().sum(3, keepdim=True).sum(1, keepdim=True) + 1e-12)
+        return Weights(weight, None if self.to_bias is None else self.to_bias(code))
+
+    def _find(self, code: Tensor | None) -> tuple[TaskScope, Weights]:
+        if code is not None:
+            weights = self.generate(code)
+            return TaskScope(len(code), 1), weights
+        scope = current_scope()
+        if self not in scope.generated:
+            raise ValueError(f"{type(self).__name__} needs a code: call it as layer(x, code), or in LGMNet or LEO")
+        return scope, scope.generated[self]
+
+    def extra_repr(self) -> str:
+        return f"{self._description}, filters={self.filters}"
+
+
+class GeneratedLinear(GeneratedLayer):
+    """`nn.Linear` with generated weights."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        code_size: int = 32,
+        filters: Filters = "unit",
+    ) -> None:
+        super().__init__(nn.Linear(in_features, out_features, bias, "meta"), code_size, filters, device, dtype)
+        self.in_features, self.out_features = in_features, out_features
+
+    def forward(self, input: Tensor, code: Tensor | None = None) -> Tensor:
+        scope, (weight, bias) = self._find(code)
+        return linear(as_rows(scope, input), weight.squeeze(1), bias, input)
+
+
+class GeneratedConv2d(GeneratedLayer):
+    """`nn.Conv2d` with generated weights."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | tuple[int, int],
+        stride: int | tuple[int, int] = 1,
+        padding: str | int | tuple[int, int] = 0,
+        dilation: int | tuple[int, int] = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: Any = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        code_size: int = 32,
+        filters: Filters = "unit",
+    ) -> None:
+        template = nn.Conv2d(
+            in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, padding_mode, "meta"
+        )
+        super().__init__(template, code_size, filters, device, dtype)
+        self.in_channels, self.out_channels, self.conv = in_channels, out_channels, Convolution.of(template)
+
+    def forward(self, input: Tensor, code: Tensor | None = None) -> Tensor:
+        if input.dim() == 3:
+            return self.forward(input[None], code)[0]
+        scope, (weight, bias) = self._find(code)
+        weight = weight.unflatten(1, self.conv.kernel_size).permute(0, 3, 4, 1, 2)
+        return self.conv.apply(self.conv.images(scope, input), weight, bias)
