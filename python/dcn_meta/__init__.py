@@ -1,0 +1,45 @@
+"""Meta-learners with one interface, their data and their training."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dcn_meta import data
+    from dcn_meta.learners import DCN, MAML, Learner
+    from dcn_meta.models import LearnerSpec, build_learner
+    from dcn_meta.training.ensemble import Ensemble
+    from dcn_meta.training.evaluation import Score, evaluate
+    from dcn_meta.training.saved import load
+
+__all__ = [
+    "DCN",
+    "MAML",
+    "Ensemble",
+    "Learner",
+    "LearnerSpec",
+    "Score",
+    "build_learner",
+    "data",
+    "evaluate",
+    "load",
+]
+
+_HOMES = ("learners", "models", "training.evaluation", "training.ensemble", "training.saved")
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `dcn --help` does not wait for torch."""
+    if name == "data":
+        return importlib.import_module(f"{__name__}.data")
+    if name in __all__:
+        for home in _HOMES:
+            if hasattr(module := importlib.import_module(f"{__name__}.{home}"), name):
+                globals()[name] = getattr(module, name)
+                return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from dcn_meta.cli import main
+
+main()

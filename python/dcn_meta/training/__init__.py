@@ -1,0 +1,1 @@
+"""Settings, the training loop, run folders and evaluation. Each is imported from its own module."""

@@ -1,0 +1,62 @@
+"""The snapshot ensemble: several moments of one run, each adapting on its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dcn_meta.data import Source
+from dcn_meta.learners.base import Learner
+from dcn_meta.training.evaluation import Score, answers, task_scores
+
+
+def _average(outputs: Sequence[Tensor], classification: bool) -> Tensor:
+    stacked = torch.stack(list(outputs))
+    return stacked.log_softmax(-1).logsumexp(0) - math.log(len(stacked)) if classification else stacked.mean(0)
+
+
+class Ensemble(Learner[list[Any]]):
+    """Predicts the logarithm of its members' mean probabilities, or for regression the mean of their outputs."""
+
+    def __init__(self, members: Iterable[Learner], classification: bool = True) -> None:
+        super().__init__()
+        members = list(members)
+        if not members:
+            raise ValueError("an ensemble needs at least one member")
+        self.members: Any = nn.ModuleList(members)
+        self.classification = classification
+        self.any_ways = all(member.any_ways for member in members)
+
+    def adapt(self, support_x: Tensor, support_y: Tensor) -> list[Any]:
+        return [member.adapt(support_x, support_y) for member in self.members]
+
+    def predict(self, state: list[Any], query_x: Tensor) -> Tensor:
+        outputs = [member.predict(own, query_x) for member, own in zip(self.members, state, strict=True)]
+        return _average(outputs, self.classification)
+
+
+def choose_members(candidates: Iterable[Learner], source: Source, episodes: int) -> list[int]:
+    """The positions of the candidates to keep, best first.
+
+    They are ranked by their score on `source`; going down the ranking, each is kept unless it lowers the score of
+    the ensemble. Every candidate runs once, so they can be loaded one at a time.
+    """
+    outputs = []
+    for candidate in candidates:
+        output, target = map(torch.cat, zip(*answers(candidate, source, range(episodes), None), strict=True))
+        outputs.append(output)
+
+    def merit(members: list[int]) -> float:
+        average = _average([outputs[member] for member in members], source.classification)
+        return Score.of(task_scores(average, target), source.classification).merit
+
+    first, *rest = sorted(range(len(outputs)), key=lambda member: (merit([member]), member), reverse=True)
+    kept, best = [first], merit([first])
+    for member in rest:
+        if (found := merit([*kept, member])) >= best and math.isfinite(found):
+            kept, best = [*kept, member], found
+    return kept

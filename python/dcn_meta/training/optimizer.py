@@ -1,0 +1,96 @@
+"""Adam over one flat buffer, so that clipping and the update are a few calls however many tensors a model has."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from dcn_meta.training.settings import OptimizerSettings
+
+_ALIGNMENT = 16  # elements: each tensor starts on a cache line, as it would in an allocation of its own
+
+
+class Layout:
+    """Where each of some tensors lies in a flat buffer. Views keep their tensor's memory format."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.size = 0
+        self._places = []
+        for tensor in tensors:
+            self._places.append((tensor.shape, torch.empty_like(tensor, device="meta").stride(), self.size))
+            self.size += -(-tensor.numel() // _ALIGNMENT) * _ALIGNMENT
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        start = int(flat.storage_offset())
+        return [flat.as_strided(shape, strides, start + offset) for shape, strides, offset in self._places]
+
+
+class FlatAdam:
+    """Adam or AMSGrad. It moves the parameters into `values`, and `step` reads their gradients from `gradient`."""
+
+    def __init__(
+        self, parameters: dict[str, nn.Parameter], rates: Sequence[nn.Parameter], settings: OptimizerSettings
+    ) -> None:
+        rate_ids = {id(rate) for rate in rates}
+        self.settings = settings
+        self._names = sorted(parameters, key=lambda name: id(parameters[name]) in rate_ids)
+        self.parameters = [parameters[name] for name in self._names]
+        self.layout = Layout(self.parameters)
+        self.values = self.parameters[0].new_zeros(self.layout.size)
+        for parameter, view in zip(self.parameters, self.layout.views(self.values), strict=True):
+            parameter.data = view.copy_(parameter.detach())
+        self.gradient = torch.zeros_like(self.values)
+        self._moments = {
+            name: torch.zeros_like(self.values) for name in ("mean", "square", "max_square")[: 2 + settings.amsgrad]
+        }
+        self._count = torch.zeros((), dtype=torch.float32, device=self.values.device)
+        self.lr = torch.full_like(self._count, settings.lr)
+
+        split = Layout([p for p in self.parameters if id(p) not in rate_ids]).size
+        self._weights, self._rates = (
+            [[flat[part]] for flat in (self.values, self.gradient, *self._moments.values())]
+            for part in (slice(split), slice(split, None))
+        )
+        self._has_rates = split < self.layout.size
+
+    def step(self) -> None:
+        """Clip `gradient` in place and update the parameters. Nothing is read on the host."""
+        settings = self.settings
+        if settings.clamp is not None:
+            self.gradient.clamp_(-settings.clamp, settings.clamp)
+        if settings.clip_norm is not None:
+            norm = torch.linalg.vector_norm(self.gradient)
+            self.gradient.div_(norm.div_(settings.clip_norm).clamp_(min=1))
+        self._count.add_(1)
+        self._update(self._weights, self.lr, settings.weight_decay)
+        if self._has_rates:
+            self._update(self._rates, self.lr * settings.rate_scale, 0.0)
+
+    def _update(self, group: list[list[Tensor]], lr: Tensor, weight_decay: float) -> None:
+        # The kernel behind `torch.optim.Adam(fused=True)`, whose wrapper costs more than the update of a small model.
+        values, gradient, mean, square, *max_square = group
+        torch._fused_adam_(
+            values,
+            gradient,
+            mean,
+            square,
+            max_square[0] if max_square else [],
+            [self._count],
+            lr=lr,
+            beta1=self.settings.beta1,
+            beta2=self.settings.beta2,
+            weight_decay=weight_decay,
+            eps=self.settings.eps,
+            amsgrad=self.settings.amsgrad,
+            maximize=False,
+        )
+
+    def state(self) -> dict[str, Tensor]:
+        """Views of all that the optimiser remembers, by parameter name: copy from them to save, into them to load."""
+        state = {"count": self._count}
+        for moment, flat in self._moments.items():
+            for name, view in zip(self._names, self.layout.views(flat), strict=True):
+                state[f"{moment}/{name}"] = view
+        return state
