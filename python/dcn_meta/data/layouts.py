@@ -24,6 +24,11 @@ def _by_folder(files: list[File], depth: int, folder: Path | None) -> ClassFiles
     return dict(sorted(classes.items()))
 
 
+def _is_class(files: list[File], depth: int) -> bool:
+    """Whether the folder at `depth` holds most of its images itself, rather than in further folders."""
+    return 2 * sum(len(file.parts) == depth + 2 for file in files) >= len(files)
+
+
 def _inside(folder: Path | None, name: str) -> Path | None:
     return folder and next(Path(entry.path) for entry in visible(folder) if composed(entry.name) == name)
 
@@ -39,7 +44,7 @@ def _top_folders(path: Path) -> tuple[ClassFiles, int, Path | None]:
     classes = _by_folder(list_images(path), depth, folder)
     while len(classes) == 1:
         ((name, files),) = classes.items()
-        if not files or any(len(file.parts) == depth + 2 for file in files):
+        if _is_class(files, depth):
             break
         depth, folder = depth + 1, _inside(folder, name)
         classes = _by_folder(files, depth, folder)
@@ -57,7 +62,7 @@ def split_folders(path: Path) -> tuple[ClassFiles, Splits | None]:
     """As `class_folders`, but if the folders are `train`, `val` and `test`, the classes inside them and their split."""
     top, depth, folder = _top_folders(path)
     parts = {_SPLIT_FOLDERS[name.lower()]: name for name in top if name.lower() in _SPLIT_FOLDERS}
-    if len(parts) < 2 or "train" not in parts or any(len(file.parts) == depth + 2 for file in top[parts["train"]]):
+    if len(parts) < 2 or "train" not in parts or _is_class(top[parts["train"]], depth):
         return top, None
     inner = {split: _by_folder(top[name], depth + 1, _inside(folder, name)) for split, name in parts.items()}
     return _joined(path, inner)

@@ -1,0 +1,32 @@
+"""Small image folders for tests."""
+
+import numpy as np
+from PIL import Image
+
+
+def noise(seed, size=(12, 12)):
+    """An RGB image that no turn or flip leaves unchanged."""
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), dtype=np.uint8))
+
+
+def save(image, path, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, **options)
+    return path
+
+
+def write_classes(root, counts, image=None):
+    """A folder for each name in `counts`. By default an image's red is its class's position and its green its own."""
+    for position, (name, count) in enumerate(counts.items()):
+        for number in range(count):
+            save(image or Image.new("RGB", (12, 12), (position, number, 0)), root / name / f"{number:03}.png")
+    return root
+
+
+def numbered(classes, count):
+    return {f"c{position:02}": count for position in range(classes)}
+
+
+def codes(x):
+    """The class and the number that `write_classes` put in each image of `[..., 3, H, W]`."""
+    return (x[..., :2, 0, 0] * 255).round().long().unbind(-1)
