@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC
+from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar
 
 import torch
@@ -93,9 +94,14 @@ class MetricLearner(Learner[State], ABC):
         return torch.set_grad_enabled(self.training and torch.is_grad_enabled())
 
 
+def without_autocast(x: Tensor) -> AbstractContextManager[object]:
+    """Small temperatures magnify the rounding of similarities, and they cost little."""
+    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
+
+
 def cosine_attention(queries: Tensor, keys: Tensor, shares: Tensor, log_temperature: Tensor) -> Tensor:
     """Each class's probability `[T, Q, ways]`: a softmax over the cosines to `keys` `[T, N, D]`, pooled by class."""
-    with torch.autocast(queries.device.type, enabled=False):
+    with without_autocast(queries):
         scale = torch.exp(-log_temperature) / _lengths(queries)[..., None] / _lengths(keys)[:, None]
         weights = ((queries @ keys.mT) * scale).softmax(2) @ shares
         return fn.normalize(weights, 1, 2)

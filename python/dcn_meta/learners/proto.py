@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dcn_meta.learners.base import Loss, check_samples, default_loss
-from dcn_meta.learners.metric import MetricLearner
+from dcn_meta.learners.metric import MetricLearner, without_autocast
 
 
 @dataclass(frozen=True)
@@ -43,14 +43,14 @@ class ProtoNet(MetricLearner[Prototypes]):
         shares = self._shares(support_x, support_y)
         with self._tracking():
             features = self._vectors(self._run(self.net, support_x))
-            with torch.autocast(features.device.type, enabled=False):
+            with without_autocast(features):
                 return Prototypes(shares.mT @ features, shares, support_x)
 
     def predict(self, state: Prototypes, query_x: Tensor) -> Tensor:
         check_samples("query_x", query_x, len(state.means))
         with self._tracking():
             queries = self._vectors(self._run(self.net, query_x, state.support))
-            with torch.autocast(queries.device.type, enabled=False):
+            with without_autocast(queries):
                 present = state.shares.sum(1, keepdim=True)
                 # Expanding the square loses the distances between points that are far from the origin, so move it.
                 origin = (present @ state.means / present.sum(2, keepdim=True)).detach()
