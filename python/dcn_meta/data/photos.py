@@ -10,7 +10,7 @@ from .augment import photo_augment
 from .episodes import Device
 from .files import PathLike, existing
 from .layouts import ClassFiles, csv_lists, split_folders
-from .pool import ClassSource
+from .pool import ClassSource, check_sizes
 from .preprocess import Preprocess
 from .source import Protocol, Source
 from .splits import Splits, checked_splits, default_splits, group_rows, select
@@ -32,14 +32,7 @@ class _Photos(ClassSet):
         names = sorted(name for part in classes.values() for name in part)
         if not names:
             raise ValueError("classes names no class in any split")
-        short = sorted((len(files[name]), name) for name in names if len(files[name]) < max(1, min_images))
-        if short:
-            count, name = short[0]
-            others = f"; {len(short) - 1} more classes are short too" if short[1:] else ""
-            raise ValueError(
-                f"class {name!r} in {root} has {count} images, but an episode needs {min_images} "
-                f"(shots + queries){others}"
-            )
+        check_sizes({name: files[name] for name in names}, max(2, min_images), "shots + queries", unit="images")
         self.classes, self.preprocess, self.augment = classes, preprocess, augment
         self._groups = group_rows(name for name in names for _ in files[name])
         self._samples = preprocess.read_cached(root, [file for name in names for file in files[name]], device)

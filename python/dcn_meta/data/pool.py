@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 
 import torch
@@ -27,6 +27,15 @@ def fits(size: int, device: torch.device) -> bool:
     return device.type != "cuda" or size <= torch.cuda.mem_get_info(device)[0] // 4
 
 
+def check_sizes(groups: Mapping[str, Sized], need: int, why: str, noun: str = "class", unit: str = "samples") -> None:
+    """Raise, naming the smallest group, unless each has at least `need` members."""
+    short = sorted((len(members), name) for name, members in groups.items() if len(members) < need)
+    if short:
+        count, name = short[0]
+        others = f"; {len(short)} in all are too small" if short[1:] else ""
+        raise ValueError(f"{noun} {name!r} has {count} {unit}, but an episode needs {need} ({why}){others}")
+
+
 @dataclass(frozen=True)
 class Pool:
     """The groups of one split. Group g is `samples[rows[starts[g] : starts[g] + counts[g]]]`."""
@@ -46,15 +55,8 @@ class Pool:
         targets: Tensor | None = None,
     ) -> Pool:
         """Raises unless every group can fill an episode."""
-        need = protocol.shots + protocol.queries
-        short = sorted((len(rows), name) for name, rows in groups.items() if len(rows) < need)
-        if short:
-            count, name = short[0]
-            others = f"; {len(short) - 1} more in the {protocol.split} split are short too" if short[1:] else ""
-            raise ValueError(
-                f"{'class' if targets is None else 'task'} {name!r} has {count} samples, but an episode needs {need} "
-                f"({protocol.shots} shots + {protocol.queries} queries){others}"
-            )
+        why = f"{protocol.shots} shots + {protocol.queries} queries"
+        check_sizes(groups, protocol.shots + protocol.queries, why, "class" if targets is None else "task")
         counts = torch.tensor([len(rows) for rows in groups.values()], dtype=torch.int64)
         rows = torch.tensor(list(itertools.chain.from_iterable(groups.values())), dtype=torch.int64)
         return cls(samples, targets, rows, counts.cumsum(0) - counts, counts)

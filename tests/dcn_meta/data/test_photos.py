@@ -112,12 +112,12 @@ def test_too_few_images_or_classes_are_refused_up_front(folder, tmp_path, monkey
     with pytest.raises(ValueError, match="the val split has 5 classes, but 6-way episodes need 6"):
         data.episodes("val", ways=6)
     monkeypatch.delattr(preprocess, "decode")
-    with pytest.raises(ValueError, match=r"class 'c00' in .* has 3 images, but an episode needs 4 .*; 4 more classes"):
+    with pytest.raises(ValueError, match=r"class 'c00' has 3 images, but an episode needs 4 .*; 5 in all"):
         ImageFolder(folder, min_images=4)
     with pytest.raises(ValueError, match=r"found 20 class folders in .*, but need 21: 7 each"):
         ImageFolder(folder, min_classes=7)
     (folder / "empty").mkdir()
-    with pytest.raises(ValueError, match=r"class 'empty' in .* has 0 images, but an episode needs 2"):
+    with pytest.raises(ValueError, match=r"class 'empty' has 0 images, but an episode needs 2"):
         ImageFolder(folder)
     with pytest.raises(ValueError, match="has no class folders"):
         ImageFolder(folder / "c00")
