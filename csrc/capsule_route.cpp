@@ -1,0 +1,326 @@
+// x [T, N, H, W, C], weight [C, P, F] -> state [T, P, F], saving sums [T, P, iterations, F, C].
+//
+// With a[n, c] = weight[n, c] * v[n], an iteration needs from x only
+//   sums[n, c] = sum over the values u that the position's tap sees of u * softmax_n(u * a[n, c]),
+// so neither patches nor votes are stored. Channels lie in the vector lanes. Where there are few, several pixels share
+// a vector, and the small per-channel arrays repeat to match.
+#include "common/dual.h"
+#include "common/patches.h"
+
+namespace dcn::DCN_ISA {
+namespace {
+
+constexpr Int kBlockPixels = 256;  // summed in registers before they join the total
+
+// Which of one task's pixels each kernel position sees. Work is divided by input lines, so threads never share a pixel.
+class Taps {
+ public:
+  explicit Taps(const Call& call)
+      : y(Axis::of(call.options + 1, 0, call.inputs[0].size[2])), x(Axis::of(call.options + 1, 1, call.inputs[0].size[3])),
+        pointwise(y.pointwise() && x.pointwise()), lines(call.inputs[0].size[1] * y.size * (pointwise ? x.size : 1)),
+        width(pointwise ? 1 : x.size), block(ceil_div(kBlockPixels, width)), seen(y.taps * y.size), columns(x.taps) {
+    for (Int tap = 0; tap < y.taps; ++tap)
+      for (Int j = 0; j < y.count; ++j)
+        if (const Int line = y.origin + j * y.step + tap * y.gap; line >= 0 && line < y.size) seen[tap * y.size + line] = true;
+    for (Int tap = 0; tap < x.taps; ++tap) {
+      const Int origin = x.origin + tap * x.gap, first = ceil_div(most(-origin, 0), x.step);
+      columns[tap] = {origin + first * x.step, least(x.count, ceil_div(most(x.size - origin, 0), x.step)) - first};
+    }
+  }
+
+  // Calls body(first pixel, count) for the runs of pixels, `x.step` apart, that position p sees in some lines.
+  template <class F>
+  DCN_INLINE void for_runs(Int p, Range part, F body) const {
+    const bool* visible = seen + p / x.taps * y.size;
+    const Run run = pointwise ? Run{0, part.end - part.begin} : columns[p % x.taps];
+    for (Int line = part.begin, row = line % y.size; line < (pointwise ? part.begin + 1 : part.end); ++line) {
+      if (visible[row]) body(line * width + run.first, run.count);
+      if (++row == y.size) row = 0;
+    }
+  }
+
+  const Axis y, x;
+  const bool pointwise;  // then every pixel is a line, and a block of them is one run
+  const Int lines, width, block;
+
+ private:
+  struct Run {
+    Int first, count;
+  };
+  Zeros<bool> seen;
+  Scratch<Run> columns;
+};
+
+// The squash v = s * factor(|s|^2), with twice the slope of that factor.
+template <class D>
+struct Squash {
+  D factor, slope;
+
+  Squash(const D* s, Int states) {
+    D square{};
+    for (Int n = 0; n < states; ++n) square += s[n] * s[n];
+    const D norm = square_root(square), damp = reciprocal(1.0 + square), inverse = reciprocal(norm + 1e-5);
+    factor = square * damp * inverse;
+    slope = (2.0 * damp - norm * inverse) * damp * inverse;
+  }
+};
+
+// kStates is F, or 0 for an F known only at run time.
+template <class S, bool kDual, int kStates>
+class CapsuleRoute {
+  using V = Vec<S>;
+  using N = Number<V, kDual>;
+  using D = Number<double, kDual>;
+  static constexpr int kRoom = kStates ? kStates : kMaxStates;
+
+ public:
+  explicit CapsuleRoute(const Call& call)
+      : call(call), taps(call), C(call.inputs[1].size[0]), P(call.inputs[1].size[1]), iterations(call.options[0]),
+        fold(taps.x.step == 1 ? most(kLanes<S> / C, 1) : 1), strips(vectors<S>(C)), size(P * states() * strips),
+        weight(size), dweight(size), sums(iterations * size), dsums(size), logits(size), dlogits(size),
+        s(iterations * P * states()), v(iterations * P * states()), dv(P * states()) {
+    const Input<S, kDual> given(call, 1);
+    for (Int c = 0; c < C * fold; ++c)
+      for (Int i = 0; i < P * states(); ++i) set_element(weight + i * strips, c, given[c % C * P * states() + i]);
+  }
+
+  void run(const Team& all) {
+    all.for_tasks(call.inputs[0].size[0], [&](Int t, const Team& team) {
+      forward(t, team);
+      if (call.input_grads[0].data || call.input_grads[1].data) backward(t, team);
+    });
+    S* out = at<S>(call.input_grads[1]);
+    if (!out) return;
+    all.sum<N>(dweight, size);
+    for (Int c = 0; c < C && all.leads(); ++c)
+      for (Int i = 0; i < P * states(); ++i) out[c * P * states() + i] = result(channel(dweight + i * strips, c));
+  }
+
+ private:
+  DCN_INLINE Int states() const { return kStates ? kStates : call.inputs[1].size[2]; }
+
+  // Channel c of an array of partial sums, over the pixels that share a vector.
+  Number<S, kDual> channel(const N* array, Int c) const {
+    Number<S, kDual> sum{};
+    for (Int i = 0; i < fold; ++i) sum += element(array, i * C + c);
+    return sum;
+  }
+
+  // Sets sums, s and v for every iteration. A plain backward reads the sums that the forward saved.
+  void forward(Int t, const Team& team) {
+    const Int F = states();
+    for (Int k = 0; k < iterations; ++k) {
+      N* mine = sums + k * size;
+      if (call.order != kBackward) {
+        for (Int i = 0; i < size; ++i) mine[i] = N{};
+        if (k) scale(v + (k - 1) * P * F, logits);
+        for_strips(team, [&](Int p, Int strip, Range part) {
+          k ? add_sums<true>(t, p, strip, part, mine) : add_sums<false>(t, p, strip, part, mine);
+        });
+        team.sum(mine, size);
+      }
+      if constexpr (!kDual) exchange_saved(t, k, team);
+      D *s_k = s + k * P * F, *v_k = v + k * P * F;
+      project(mine, s_k);
+      for (Int p = 0; p < P; ++p) {
+        const Squash<D> squash(s_k + p * F, F);
+        for (Int i = p * F; i < (p + 1) * F; ++i) v_k[i] = s_k[i] * squash.factor;
+      }
+    }
+    S* output = at<S>(call.output, t);
+    for (Int i = 0; i < P * F && output && team.leads(); ++i) output[i] = result((v[(iterations - 1) * P * F + i] + 1.0) * 0.5);
+  }
+
+  void exchange_saved(Int t, Int k, const Team& team) {
+    for (Int p = 0; p < P; ++p)
+      for (Int n = 0; n < states(); ++n) {
+        S* saved = at<S>(call.saved, t, ((p * iterations + k) * states() + n) * C);
+        V* mine = sums + k * size + (p * states() + n) * strips;
+        for (Int strip = 0, c = 0; strip < strips; ++strip, c += kLanes<S>) {
+          if (call.order == kBackward) mine[strip] = load(saved + c, C - c);
+          else if (team.leads() && fold == 1) store(saved + c, mine[strip], C - c);
+        }
+        if (call.order == kForward && team.leads() && fold > 1)
+          for (Int c = 0; c < C; ++c) saved[c] = channel(mine, c);
+      }
+  }
+
+  void backward(Int t, const Team& team) {
+    const Int F = states();
+    if (S* dx = at<S>(call.input_grads[0], t)) {
+      const Range mine = team.share(taps.lines);
+      clear(dx + mine.begin * taps.width * C, (mine.end - mine.begin) * taps.width * C);
+    }
+    for (Int i = 0; i < P * F; ++i) dv[i] = D{} + 0.5 * at<S>(call.grad, t)[i];
+    for (Int k = iterations - 1; k >= 0; --k) {
+      for (Int p = 0; p < P; ++p) {  // from the gradient of v to that of s, in place
+        const D* s_p = s + (k * P + p) * F;
+        const Squash<D> squash(s_p, F);
+        D along{};
+        for (Int n = 0; n < F; ++n) along += s_p[n] * dv[p * F + n];
+        for (Int n = 0; n < F; ++n) dv[p * F + n] = dv[p * F + n] * squash.factor + s_p[n] * (along * squash.slope);
+      }
+      if (team.leads()) add_to_dweight(dv, sums + k * size);
+      scale(dv, dsums);
+      if (k == 0) break;
+      scale(v + (k - 1) * P * F, logits);
+      dlogits.zero();
+      for_strips(team, [&](Int p, Int strip, Range part) { add_gradients(t, p, strip, part); });
+      team.sum<N>(dlogits, size);
+      if (team.leads()) add_to_dweight(v + (k - 1) * P * F, dlogits);
+      project(dlogits, dv);
+    }
+    if (call.input_grads[0].data) for_strips(team, [&](Int p, Int strip, Range part) { add_uniform(t, p, strip, part); });
+  }
+
+  // into[p, n, c] = weight[p, n, c] * factors[p, n]
+  void scale(const D* factors, N* into) const {
+    for (Int i = 0; i < P * states(); ++i)
+      for (Int j = i * strips; j < (i + 1) * strips; ++j) into[j] = weight[j] * cast<S>(factors[i]);
+  }
+
+  // into[p, n] = sum over c of weight[p, n, c] * array[p, n, c]
+  void project(const N* array, D* into) const {
+    for (Int i = 0; i < P * states(); ++i) {
+      N sum{};
+      for (Int j = i * strips; j < (i + 1) * strips; ++j) sum += weight[j] * array[j];
+      into[i] = cast<double>(total(sum));
+    }
+  }
+
+  void add_to_dweight(const D* factors, const N* array) {
+    for (Int i = 0; i < P * states(); ++i)
+      for (Int j = i * strips; j < (i + 1) * strips; ++j) dweight[j] += array[j] * cast<S>(factors[i]);
+  }
+
+  template <class F>
+  void for_strips(const Team& team, F body) const {
+    const Range mine = team.share(taps.lines);
+    for (Int line = mine.begin; line < mine.end; line += taps.block)
+      for (Int p = 0; p < P; ++p)
+        for (Int strip = 0; strip < strips; ++strip) body(p, strip, Range{line, least(line + taps.block, mine.end)});
+  }
+
+  // Calls body(offset in x, lanes) for each vector of one strip of channels that position p sees.
+  template <class F>
+  DCN_INLINE void for_vectors(Int p, Int strip, Range part, F body) const {
+    const Int C = this->C, fold = this->fold, first = strip * kLanes<S>, step = fold * taps.x.step * C;
+    taps.for_runs(p, part, [&](Int pixel, Int count) DCN_LAMBDA {
+      for (Int offset = pixel * C + first; count > 0; count -= fold, offset += step)
+        body(offset, least(count, fold) * C - first);
+    });
+  }
+
+  DCN_INLINE Int index(Int p, Int n, Int strip) const { return (p * states() + n) * strips + strip; }
+
+  // softmax_n(u * a[n]) for one position and strip.
+  struct Softmax {
+    N a[kRoom];
+    V top, bottom;
+    const Int F;
+
+    DCN_INLINE Softmax(const CapsuleRoute& route, Int p, Int strip) : F(route.states()) {
+      top = bottom = value(route.logits[route.index(p, 0, strip)]);
+      for (Int n = 0; n < F; ++n) {
+        a[n] = route.logits[route.index(p, n, strip)];
+        top = larger(top, value(a[n]));
+        bottom = smaller(bottom, value(a[n]));
+      }
+    }
+
+    DCN_INLINE void operator()(N u, N (&coupling)[kRoom]) const {
+      const Int F = kStates ? kStates : this->F;
+      const V peak = value(u) > V{} ? top : bottom, scaled = value(u) * S(kLog2E);
+      V powers[kRoom], sum{};
+      for (Int n = 0; n < F; ++n) sum += powers[n] = exp2(scaled * (value(a[n]) - peak));
+      const V inverse = 1 / sum;
+      if constexpr (kDual) {
+        V mean{};
+        for (Int n = 0; n < F; ++n) {
+          coupling[n] = {powers[n] * inverse, result(u * a[n])};
+          mean += coupling[n].value * coupling[n].tangent;
+        }
+        for (Int n = 0; n < F; ++n)
+          coupling[n].tangent = coupling[n].value * (coupling[n].tangent - mean);
+      } else {
+        for (Int n = 0; n < F; ++n) coupling[n] = powers[n] * inverse;
+      }
+    }
+  };
+
+  template <bool kCoupled>
+  __attribute__((noinline)) void add_sums(Int t, Int p, Int strip, Range part, N* into) const {
+    const Input<S, kDual> x(call, 0, t);
+    const Int F = states();
+    N sum[kRoom] = {};
+    if constexpr (kCoupled) {
+      const Softmax softmax(*this, p, strip);
+      for_vectors(p, strip, part, [&](Int offset, Int lanes) DCN_LAMBDA {
+        const N u = x(offset, lanes);
+        N coupling[kRoom];
+        softmax(u, coupling);
+        for (Int n = 0; n < F; ++n) sum[n] += u * coupling[n];
+      });
+    } else {
+      for_vectors(p, strip, part, [&](Int offset, Int lanes) DCN_LAMBDA { sum[0] += x(offset, lanes); });
+    }
+    for (Int n = 0; n < F; ++n) into[index(p, n, strip)] += kCoupled ? sum[n] : sum[0] * (S(1) / F);
+  }
+
+  // From dsums to dlogits and dx, through one iteration's softmax.
+  __attribute__((noinline)) void add_gradients(Int t, Int p, Int strip, Range part) {
+    const Input<S, kDual> x(call, 0, t);
+    S* dx = at<S>(call.input_grads[0], t);
+    const Int F = states();
+    const Softmax softmax(*this, p, strip);
+    N upstream[kRoom], sum[kRoom] = {};
+    for (Int n = 0; n < F; ++n) upstream[n] = dsums[index(p, n, strip)];
+    for_vectors(p, strip, part, [&](Int offset, Int lanes) DCN_LAMBDA {
+      const N u = x(offset, lanes), square = u * u;
+      N coupling[kRoom], mean{}, through{};
+      softmax(u, coupling);
+      for (Int n = 0; n < F; ++n) mean += coupling[n] * upstream[n];
+      for (Int n = 0; n < F; ++n) {
+        const N spread = coupling[n] * (upstream[n] - mean);
+        sum[n] += square * spread;
+        through += softmax.a[n] * spread;
+      }
+      if (dx) store(dx + offset, load(dx + offset, lanes) + result(mean + u * through), lanes);
+    });
+    for (Int n = 0; n < F; ++n) dlogits[index(p, n, strip)] += sum[n];
+  }
+
+  // From dsums to dx, through the first iteration's uniform coupling.
+  void add_uniform(Int t, Int p, Int strip, Range part) {
+    S* dx = at<S>(call.input_grads[0], t);
+    V mean{};
+    for (Int n = 0; n < states(); ++n) mean += result(dsums[index(p, n, strip)]) / S(states());
+    for_vectors(p, strip, part,
+                [&](Int offset, Int lanes) DCN_LAMBDA { store(dx + offset, load(dx + offset, lanes) + mean, lanes); });
+  }
+
+  const Call& call;
+  const Taps taps;
+  const Int C, P, iterations, fold /* pixels in a vector */, strips /* vectors in a pixel */, size;
+  Zeros<N> weight, dweight, sums, dsums, logits, dlogits;  // [P, F, strips]; sums has that for each iteration
+  Scratch<D> s, v, dv;
+};
+
+template <class S, bool kDual>
+void run(const Call& call) {
+  const Int *x = call.inputs[0].size, *weight = call.inputs[1].size;
+  const double work = 16.0 * x[0] * x[1] * x[2] * x[3] * vectors<S>(x[4]) * weight[1] * weight[2] * call.options[0];
+  parallel(call, work, [&](const Team& team) {
+    if constexpr (sizeof(S) == 4) switch (weight[2]) {
+      case 2: return CapsuleRoute<S, kDual, 2>(call).run(team);
+      case 3: return CapsuleRoute<S, kDual, 3>(call).run(team);
+    }
+    weight[2] == 4 ? CapsuleRoute<S, kDual, 4>(call).run(team) : CapsuleRoute<S, kDual, 0>(call).run(team);
+  });
+}
+
+}  // namespace
+
+DCN_DUAL_OP(capsule_route, run)
+
+}  // namespace dcn::DCN_ISA

@@ -1,0 +1,134 @@
+// The Python module: picks an instruction set, and turns a Python `Call` into one that the kernels read.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "call.h"
+
+namespace py = pybind11;
+
+namespace dcn {
+
+#define DCN_DECLARE(name) void name(const Call&);
+namespace baseline {
+DCN_FOR_EACH_OP(DCN_DECLARE)
+}
+namespace avx2 {
+DCN_FOR_EACH_OP(DCN_DECLARE)
+}
+namespace avx512 {
+DCN_FOR_EACH_OP(DCN_DECLARE)
+}
+
+namespace {
+
+using Kernel = void (*)(const Call&);
+
+struct Entry {
+  std::string_view name;
+  Kernel builds[3];  // in the order of instruction_sets()
+};
+
+#ifdef DCN_X86
+#define DCN_ENTRY(name) {#name, {baseline::name, avx2::name, avx512::name}},
+#else
+#define DCN_ENTRY(name) {#name, {baseline::name}},
+#endif
+constexpr Entry kEntries[] = {DCN_FOR_EACH_OP(DCN_ENTRY)};
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names{"baseline"};
+#ifdef DCN_X86
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return names;
+  names.push_back("avx2");
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512bw"))
+    names.push_back("avx512");
+#endif
+  return names;
+}
+
+std::size_t selected = 0;
+
+void select_instruction_set(const std::string& name) {
+  const auto names = instruction_sets();
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    if (names[i] != name) continue;
+    selected = i;
+    return;
+  }
+  throw py::value_error("this processor does not have the instruction set '" + name + "'");
+}
+
+py::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
+
+Tensor read_tensor(py::handle tensor) {
+  static const py::handle data_ptr = interned("data_ptr"), stride = interned("stride"), shape = interned("shape");
+  Tensor result{};
+  if (tensor.is_none()) return result;
+  result.data = reinterpret_cast<void*>(tensor.attr(data_ptr)().cast<std::uintptr_t>());
+  if (!result.data) throw py::type_error("the cpu backend got a tensor that has no data");
+  result.stride = py::tuple(tensor.attr(stride)())[0].cast<Int>();
+  const py::tuple sizes = tensor.attr(shape);
+  if (sizes.size() > kMaxRank) throw py::value_error("a tensor has too many axes");
+  for (std::size_t axis = 0; axis < sizes.size(); ++axis) result.size[axis] = sizes[axis].cast<Int>();
+  return result;
+}
+
+void read_tensors(const py::sequence& tensors, Tensor (&into)[kMaxInputs]) {
+  const std::size_t count = tensors.size();
+  if (count > kMaxInputs) throw py::value_error("an op has too many inputs");
+  for (std::size_t i = 0; i < count; ++i) into[i] = read_tensor(tensors[i]);
+}
+
+// A call bound to its kernel. It holds addresses, not tensors: whoever runs it keeps those alive.
+class Launch {
+ public:
+  Launch(std::string_view op, int order, const py::tuple& options, const py::sequence& inputs, py::handle saved,
+         py::handle output, py::handle grad, const py::sequence& input_grads, const py::sequence& tangents,
+         bool float64, int threads) {
+    for (const Entry& entry : kEntries)
+      if (entry.name == op) kernel_ = entry.builds[selected];
+    if (!kernel_) throw py::value_error("there is no C++ kernel for " + std::string(op));
+    if (options.size() > kMaxOptions) throw py::value_error("an op has too many options");
+    call_.order = static_cast<Order>(order);
+    call_.float64 = float64;
+    call_.threads = threads;
+    for (std::size_t i = 0; i < options.size(); ++i) call_.options[i] = options[i].cast<double>();
+    read_tensors(inputs, call_.inputs);
+    read_tensors(input_grads, call_.input_grads);
+    read_tensors(tangents, call_.tangents);
+    call_.saved = read_tensor(saved);
+    call_.output = read_tensor(output);
+    call_.grad = read_tensor(grad);
+  }
+
+  void run() const { kernel_(call_); }
+
+ private:
+  Kernel kernel_ = nullptr;
+  Call call_{};
+};
+
+}  // namespace
+}  // namespace dcn
+
+PYBIND11_MODULE(_native, module) {
+  using namespace dcn;
+  selected = instruction_sets().size() - 1;
+#ifdef _OPENMP
+  module.attr("threaded") = true;
+#else
+  module.attr("threaded") = false;
+#endif
+  module.def("instruction_sets", &instruction_sets, "The instruction sets that this processor has, slowest first.");
+  module.def("instruction_set", [] { return instruction_sets()[selected]; }, "The instruction set in use.");
+  module.def("select_instruction_set", &select_instruction_set);
+  py::class_<Launch>(module, "Launch")
+      .def(py::init<std::string_view, int, const py::tuple&, const py::sequence&, py::handle, py::handle, py::handle,
+                    const py::sequence&, const py::sequence&, bool, int>())
+      .def("run", &Launch::run, py::call_guard<py::gil_scoped_release>());
+}

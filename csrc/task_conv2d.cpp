@@ -1,0 +1,172 @@
+// x [T, N, H, W, C], weight [T, kh, kw, O, C], bias [T, O] -> [T, N, H', W', O].
+// It is bilinear, so three contractions give every order.
+#include "common/patches.h"
+
+namespace dcn::DCN_ISA {
+namespace {
+
+enum { kX, kWeight, kBias };
+
+constexpr Int kChunkPixels = 256;
+
+// The input pixels first, first + stride, ... of one axis get their gradient from a convolution of the output's
+// gradient, with a stride of 1, by the kernel's taps tap, tap - tap_step, ...
+struct Phase {
+  Axis axis;
+  Int first, tap, tap_step;
+
+  Phase(const Axis& forward, Int first)
+      : axis{forward.count, ceil_div(forward.size - first, forward.step), 1, 0, 0, 1}, first(first), tap(0), tap_step(1) {
+    for (Int k = forward.taps - 1; k >= 0; --k) {
+      const Int distance = first - forward.origin - k * forward.gap;
+      if (distance % forward.step) continue;
+      if (axis.taps == 0) tap = k, axis.origin = distance / forward.step;
+      if (axis.taps == 1) tap_step = tap - k, axis.gap = distance / forward.step - axis.origin;
+      ++axis.taps;
+    }
+  }
+};
+
+template <class S>
+class TaskConv2d {
+ public:
+  explicit TaskConv2d(const Call& call)
+      : call(call), T(call.inputs[kX].size[0]), N(call.inputs[kX].size[1]), C(call.inputs[kX].size[4]),
+        O(call.inputs[kWeight].size[3]), y(Axis::of(call.options, 0, call.inputs[kX].size[2])),
+        x(Axis::of(call.options, 1, call.inputs[kX].size[3])), taps(y.taps * x.taps) {
+    if (!y.pointwise() || !x.pointwise()) return;
+    y.size = y.count = N * y.size * x.size;  // one column of pixels, which divides anywhere
+    N = x.size = x.count = 1;
+  }
+
+  double work() const { return 1.0 * T * (N * y.count * x.count + 8) * taps * C * vectors<S>(O); }
+
+  void run(const Team& team) const {
+    const Tensor* inputs = call.inputs;
+    if (call.order == kForward) return forward(inputs[kX], inputs[kWeight], inputs[kBias], false, team);
+    const Tensor* other = call.order == kDoubleBackward ? call.tangents : inputs;
+    if (call.output.data) {
+      if (other[kX].data) forward(other[kX], inputs[kWeight], other[kBias], false, team);
+      if (other[kWeight].data) forward(inputs[kX], other[kWeight], other[kBias], other[kX].data, team);
+      if (!other[kX].data && !other[kWeight].data) only_bias(other[kBias], team);
+    }
+    if (call.input_grads[kX].data) input_grad(other[kWeight], team);
+    if (call.input_grads[kWeight].data) weight_grad(other[kX], team);
+    if (call.input_grads[kBias].data) bias_grad(team);
+  }
+
+ private:
+  Int pixels() const { return N * y.count * x.count; }
+
+  // Chunks small enough that every thread has some.
+  Int chunk_pixels(const Team& all) const { return least(kChunkPixels, most(24, pixels() * T / all.size)); }
+
+  void forward(const Tensor& images, const Tensor& weight, const Tensor& bias, bool add, const Team& all) const {
+    Patches<S> patches(N, y, x, C, chunk_pixels(all));
+    Scratch<S> panel(patches.depth() * padded<S>(least(O, kPanel)));
+    const S* packed = nullptr;
+    all.for_tasks(T, [&](Int t, const Team& team) {
+      for (Int first = 0; first < O; first += kPanel) {
+        const Int width = least(kPanel, O - first);
+        const S* filters = at<S>(weight, t);
+        if (filters != packed || O > kPanel) pack_panel<S>(packed = filters, taps, O, C, first, width, panel);
+        const auto start = add ? Start<S>::adding(true) : Start<S>::by_column(at<S>(bias, t, first));
+        patches.for_chunks(at<S>(images, t), team, [&](const auto& chunk) {
+          gemm<S>({chunk.pixels, width, patches.depth(), patches.data(), patches.pixel_offsets(), patches.tap_offsets(),
+                   panel, padded<S>(width), at<S>(call.output, t, patches.first_pixel(chunk) * O + first), O, start});
+        });
+      }
+    });
+  }
+
+  void only_bias(const Tensor& bias, const Team& all) const {
+    const Range mine = all.share(T);
+    for (Int t = mine.begin; t < mine.end; ++t) copy(at<S>(bias, t), 0, at<S>(call.output, t), O, pixels(), O);
+  }
+
+  void input_grad(const Tensor& weight, const Team& all) const {
+    for (Int i = 0; i < least(y.step, y.size); ++i)
+      for (Int j = 0; j < least(x.step, x.size); ++j) input_grad(weight, Phase(y, i), Phase(x, j), all);
+  }
+
+  void input_grad(const Tensor& weight, const Phase& down, const Phase& across, const Team& all) const {
+    Patches<S> patches(N, down.axis, across.axis, O, chunk_pixels(all));
+    Scratch<S> panel(patches.depth() * padded<S>(least(C, kPanel)));
+    Scratch<Int> targets(patches.max_pixels());
+    for (Int pixel = 0, columns = across.axis.count, lines = down.axis.count; pixel < targets.size(); ++pixel) {
+      const Int line = pixel / columns / lines * y.size + pixel / columns % lines * y.step;
+      targets[pixel] = (line * x.size + pixel % columns * x.step) * C;
+    }
+    all.for_tasks(T, [&](Int t, const Team& team) {
+      for (Int first = 0; first < C; first += kPanel) {
+        const Int width = least(kPanel, C - first), step = padded<S>(width);
+        for (Int i = 0; i < down.axis.taps; ++i)
+          for (Int j = 0; j < across.axis.taps; ++j) {
+            const Int tap = (down.tap - i * down.tap_step) * x.taps + across.tap - j * across.tap_step;
+            copy_padded<S>(at<S>(weight, t, tap * O * C + first), C, panel + (i * across.axis.taps + j) * O * step, step, O, width);
+          }
+        patches.for_chunks(at<S>(call.grad, t), team, [&](const auto& chunk) {
+          const Int corner = (chunk.image * y.size + down.first + chunk.line * y.step) * x.size + across.first;
+          gemm<S>({chunk.pixels, width, patches.depth(), patches.data(), patches.pixel_offsets(), patches.tap_offsets(),
+                   panel, step, at<S>(call.input_grads[kX], t, corner * C + first), targets.data()});
+        });
+      }
+    });
+  }
+
+  void weight_grad(const Tensor& images, const Team& all) const {
+    Patches<S> patches(N, y, x, C, chunk_pixels(all));
+    const Int widest = padded<S>(least(O, kPanel));
+    Scratch<S> panel(patches.depth() * widest), grad(patches.max_pixels() * widest);
+    all.for_tasks(T, [&](Int t, const Team& team) {
+      for (Int first = 0; first < O; first += kPanel) {
+        const Int width = least(kPanel, O - first), step = padded<S>(width);
+        bool started = false;
+        patches.for_chunks(at<S>(images, t), team, [&](const auto& chunk) {
+          copy_padded<S>(at<S>(call.grad, t, patches.first_pixel(chunk) * O + first), O, grad, step, chunk.pixels, width);
+          gemm<S>({patches.depth(), step, chunk.pixels, patches.data(), patches.tap_offsets(), patches.pixel_offsets(),
+                   grad, step, panel, step, Start<S>::adding(started)});
+          started = true;
+        });
+        if (!started) panel.zero();
+        team.sum<S>(panel, patches.depth() * step);
+        unpack_panel<S>(panel, taps, O, C, first, width, at<S>(call.input_grads[kWeight], t), team);
+      }
+    });
+  }
+
+  void bias_grad(const Team& all) const {
+    Scratch<Vec<S>> sums(vectors<S>(O));
+    all.for_tasks(T, [&](Int t, const Team& team) {
+      const S* grad = at<S>(call.grad, t);
+      const Range mine = team.share(pixels());
+      sums.zero();
+      for (Int block = mine.begin; block < mine.end; block += 64)
+        for (Int o = 0; o < O; o += kLanes<S>) {
+          Vec<S> sum{};
+          for (Int pixel = block; pixel < least(block + 64, mine.end); ++pixel) sum += load(grad + pixel * O + o, O - o);
+          sums[o / kLanes<S>] += sum;
+        }
+      team.sum<Vec<S>>(sums, sums.size());
+      for (Int o = 0; o < O && team.leads(); o += kLanes<S>)
+        store(at<S>(call.input_grads[kBias], t, o), sums[o / kLanes<S>], O - o);
+    });
+  }
+
+  const Call& call;
+  Int T, N, C, O;
+  Axis y, x;
+  Int taps;
+};
+
+template <class S>
+void run(const Call& call) {
+  const TaskConv2d<S> conv(call);
+  parallel(call, conv.work(), [&](const Team& team) { conv.run(team); });
+}
+
+}  // namespace
+
+DCN_OP(task_conv2d, run)
+
+}  // namespace dcn::DCN_ISA

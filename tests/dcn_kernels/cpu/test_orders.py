@@ -1,0 +1,132 @@
+"""The C++ kernels against their references, in all three orders, under each instruction set."""
+
+import contextlib
+
+import pytest
+import torch
+from support.ops import AWKWARD, MAKERS, SMALL, Case, assert_agree, make_case, three_orders
+from torch.autograd import gradcheck, gradgradcheck
+
+import dcn_kernels as dk
+from dcn_kernels.backends import cpu
+
+TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-4}
+
+
+@pytest.fixture(autouse=True, params=cpu.native.instruction_sets())
+def _instruction_set(request):
+    previous = cpu.native.instruction_set()
+    cpu.native.select_instruction_set(request.param)
+    yield
+    cpu.native.select_instruction_set(previous)
+
+
+@pytest.fixture(autouse=True)
+def _poisoned_outputs(monkeypatch):
+    """An element that a kernel does not write stays NaN."""
+    launch = cpu.launch
+
+    def poisoned(call):
+        for tensor in (call.output, *call.input_grads, None if call.order else call.saved):
+            if tensor is not None:
+                tensor.fill_(torch.nan)
+        launch(call)
+
+    monkeypatch.setattr(cpu, "launch", poisoned)
+
+
+@contextlib.contextmanager
+def threads(count):
+    previous = torch.get_num_threads()
+    torch.set_num_threads(count)
+    yield
+    torch.set_num_threads(previous)
+
+
+def check(case, dtype, **options):
+    assert_agree(three_orders(case, "cpu", dtype, **options), three_orders(case, "reference", **options), TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("name", MAKERS)
+def test_random_shapes_and_strides(name, dtype):
+    for seed in range(40):
+        print(seed)
+        case = make_case(name, seed, AWKWARD if seed % 5 else (1, 40, 64, 65, 83))
+        if dtype == torch.float64 or seed % 5:  # among many values, some fall on the other side of a kink in float32
+            check(case, dtype, seed=seed, strided=seed % 2 == 1, sparse=seed % 3 == 1)
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_gradcheck(name):
+    for seed in range(3):
+        case = make_case(name, seed, SMALL)
+        inputs = [x.requires_grad_() for x in case.inputs]
+        with dk.use_backend("cpu"):
+            assert gradcheck(case.function, inputs, fast_mode=True)
+            assert gradgradcheck(case.function, inputs, fast_mode=True)
+
+
+def large_case(name, tasks):
+    """Large enough to be threaded, and to take several blocks, chunks and panels."""
+
+    def randn(*shape):
+        return torch.randn(shape, dtype=torch.float64)
+
+    images = randn(tasks, 3, 2, 37, 21)
+    function, inputs = {
+        "grouped_linear": lambda: (dk.grouped_linear, [randn(tasks, 7, 50, 33), randn(3, 20, 33)]),
+        "decoder_mix": lambda: (dk.decoder_mix, [randn(tasks, 3, 40, 9), randn(21, 16, 9), randn(16), randn(tasks, 3, 16)]),
+        "shared_decoder_mix": lambda: (
+            lambda hidden, *rest: dk.decoder_mix(hidden.expand(tasks, -1, -1, -1), *rest),
+            [randn(1, 3, 40, 9), randn(21, 16, 9), randn(16), randn(tasks, 3, 16)],
+        ),
+        "capsule_route": lambda: (lambda x, w: dk.capsule_route(x, w, 3, 1, 1), [images, randn(2, 9, 4) / 30]),
+        "pointwise_route": lambda: (lambda x, w: dk.capsule_route(x, w, 1), [randn(tasks, 600, 19, 1, 1), randn(19, 1, 2) / 90]),
+        "firing_strengths": lambda: (dk.firing_strengths, [randn(tasks, 500, 4)]),
+        "task_conv2d": lambda: (
+            lambda *tensors: dk.task_conv2d(*tensors, padding=1),
+            [randn(tasks, 2, 67, 19, 17), randn(tasks, 70, 67, 3, 3), randn(tasks, 70)],
+        ),
+        "strided_conv": lambda: (lambda x, w: dk.task_conv2d(x, w, None, 2, 2), [images, randn(tasks, 9, 2, 5, 3)]),
+        "task_linear": lambda: (dk.task_linear, [randn(tasks, 300, 70), randn(tasks, 130, 70), randn(tasks, 130)]),
+        "task_norm": lambda: (
+            lambda *tensors: dk.task_norm(*tensors, samples=5, activation="elu")[0],
+            [randn(tasks, 9, 5, 37, 29), randn(tasks, 5), randn(tasks, 5)],
+        ),
+        "pooled_norm": lambda: (
+            lambda *tensors: dk.task_norm(*tensors, samples=2, activation="relu", pool="max")[0],
+            [randn(tasks, 3, 19, 37, 21), randn(tasks, 19), randn(tasks, 19)],
+        ),
+        "tile_norm": lambda: (lambda *tensors: dk.tile_norm(*tensors, (50, 101)), [randn(tasks, 5, 96, 90), randn(5), randn(5)]),
+        "conv_relu_pool": lambda: (
+            lambda w, b: dk.conv_relu_pool(images, w, b, padding=1, pool="max_ceil"),
+            [randn(tasks, 70, 2, 3, 3), randn(tasks, 70)],
+        ),
+    }[name]()
+    return Case(function, inputs)
+
+
+LARGE = [*MAKERS, "shared_decoder_mix", "pointwise_route", "strided_conv", "pooled_norm"]
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_any_division_of_the_work_is_right_and_repeatable(name):
+    for tasks, count in ((1, 2), (2, 5), (3, 2)):
+        case = large_case(name, tasks)
+        expected = three_orders(case, "reference")
+        with threads(count):
+            first, second = three_orders(case, "cpu"), three_orders(case, "cpu")
+        assert_agree(first, expected, TOLERANCE[torch.float64])
+        assert all(map(torch.equal, first, second))
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("window", [(3, 1, 1, 1), ((2, 3), (2, 1), (0, 2), (1, 2)), (1, 1, 0, 1)])
+def test_patch_moments(window, dtype):
+    x = torch.rand(2, 5, 3, 23, 19, dtype=torch.float64)
+    with dk.use_backend("reference"):
+        expected = dk.patch_moments(x, *window)
+    with dk.use_backend("cpu"):
+        actual = [each.double() for each in dk.patch_moments(x.to(dtype), *window)]
+    assert_agree(actual, expected, 1e-12 if dtype == torch.float64 else 1e-6)
