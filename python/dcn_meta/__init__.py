@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dcn_meta import data
-    from dcn_meta.learners import DCN, MAML, Learner
+    from dcn_meta.learners import DCN, LEO, MAML, Learner, LGMNet, MatchingNet, ProtoNet
     from dcn_meta.models import LearnerSpec, build_learner
     from dcn_meta.training.ensemble import Ensemble
     from dcn_meta.training.evaluation import Score, evaluate
@@ -15,10 +15,14 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DCN",
+    "LEO",
     "MAML",
     "Ensemble",
+    "LGMNet",
     "Learner",
     "LearnerSpec",
+    "MatchingNet",
+    "ProtoNet",
     "Score",
     "build_learner",
     "data",

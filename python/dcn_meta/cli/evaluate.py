@@ -51,6 +51,8 @@ def evaluate(
     from dcn_meta.training.world import pick_device
 
     saved = SavedRun(run, pick_device(device), settings_of(context.params))
+    if shots and not queries and saved.settings.data.name == "folder":
+        saved.settings = saved.settings.replace({"data.queries": None})  # as many as the classes can now spare
     if on == "val" and saved.settings.data.with_val:
         raise ValueError(f"{run} trained on its validation classes: score it on the test classes")
     step = saved.find_snapshot(snapshot)
@@ -88,7 +90,8 @@ def _protocol(settings: Settings, source: Source) -> dict[str, Any]:
     if data.name == "folder":
         protocol |= {"backbone": data.backbone} if data.backbone else {"size": data.size}
     protocol |= {"method": spec.method, "network": spec.network, "recipe": settings.recipe, "with_val": data.with_val}
-    protocol["transductive"] = spec.transductive and spec.method in GRADIENT_METHODS
+    has_task_norms = spec.method in GRADIENT_METHODS or (spec.method == "lgm" and not spec.intertask_norm)
+    protocol["transductive"] = spec.transductive and has_task_norms
     if spec.method in GRADIENT_METHODS:
         protocol["inner_steps"] = spec.inner_steps if spec.eval_steps is None else spec.eval_steps
     if spec.method == "lgm":

@@ -35,6 +35,7 @@ def open_data(settings: DataSettings, device: torch.device, memory: Mapping[str,
         classes=(memory or {}).get("classes"),
         min_classes=settings.ways,
         device=device,
+        min_images=settings.shots + (settings.queries or 1),
     )
 
 

@@ -13,6 +13,8 @@ from dcn_meta.data import SYNTHETIC
 from dcn_meta.training.settings import Settings, Values, from_values
 
 GRADIENT_METHODS = ("dcn", "maml", "leo")
+_METRIC_METHODS = ("lgm", "proto", "matching")
+_MAML_ON_PHOTOS = {"learner.inner_steps": 5, "learner.eval_steps": 10, "learner.inner_lr": 0.01}
 _PHOTOS = ("miniimagenet", "folder")
 _NOT_SINUSOID = ("omniglot", *_PHOTOS, *SYNTHETIC)
 _CONDITIONS = {
@@ -61,8 +63,10 @@ _ROWS: list[tuple[dict[str, str | Container[Any]], Values]] = [
         "learner.inner_steps": 3, "learner.inner_decay": 0.004, "learner.inner_clip": 1.0,
         "schedule.stages": 4, "schedule.cycles_from": 0.5, "schedule.cycles": 10,
     }),
+    ({"recipe": "paper", "method": _METRIC_METHODS}, {"learner.learned_temperature": False}),
+    ({"recipe": "paper", "data": _PHOTOS, "method": "maml", "network": "conv4"}, _MAML_ON_PHOTOS),
     ({"recipe": "paper", "method": "lgm"}, {
-        "steps": 120_000, "tasks": 32, "learner.learned_temperature": False,
+        "steps": 120_000, "tasks": 32, "learner.norm_momentum": 0.01,
         "schedule.stages": 80, "schedule.decay": 0.9, "schedule.floor": 1e-3,
     }),
 
@@ -71,7 +75,9 @@ _ROWS: list[tuple[dict[str, str | Container[Any]], Values]] = [
     ({"recipe": "default", "method": GRADIENT_METHODS}, {
         "learner.rates": "log", "learner.inner_steps": 1, "learner.inner_lr": 0.4, "optimizer.clip_norm": 1.0,
     }),
-    ({"recipe": "default", "method": "lgm"}, {"optimizer.lr": 1e-3}),
+    ({"recipe": "default", "method": ("maml", *_METRIC_METHODS)}, {"optimizer.lr": 1e-3}),
+    ({"recipe": "default", "network": "mlp"}, {"learner.inner_steps": 2}),
+    ({"recipe": "default", "data": _PHOTOS, "method": "maml", "network": "conv4"}, _MAML_ON_PHOTOS),
     ({"recipe": "default", "data": "sinusoid"}, {
         "steps": 14_000, "optimizer.lr": 5e-3, "learner.inner_steps": 5, "learner.inner_lr": 0.003,
     }),

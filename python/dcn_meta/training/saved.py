@@ -88,7 +88,7 @@ class SavedRun:
                 f"train with --ways {ways}, or with --method proto, which takes any number"
             )
 
-    def ensemble_steps(self, episodes: int = _CHOICE_EPISODES) -> list[int]:
+    def ensemble_steps(self) -> list[int]:
         """The snapshots that make the ensemble, chosen on validation episodes unless the settings name them."""
         if self.settings.ensemble_steps:
             return list(self.settings.ensemble_steps)
@@ -97,7 +97,7 @@ class SavedRun:
         steps = self.folder.snapshot_steps()
         if not steps:
             raise ValueError(f"{self.folder.path} has no snapshots yet")
-        kept = choose_members(map(self.learner, steps), self.episodes("val"), min(episodes, _CHOICE_EPISODES))
+        kept = choose_members(map(self.learner, steps), self.episodes("val"), _CHOICE_EPISODES)
         return sorted(steps[member] for member in kept)
 
     def ensemble(self, steps: list[int]) -> Ensemble:

@@ -71,8 +71,10 @@ class Trainer:
         self._validation = None if data.with_val else datasets.episodes(task_set, data, "val", device)
         datasets.episodes(task_set, data, "test", torch.device("cpu"))  # a run that cannot be scored is refused now
 
-        shapes = {"learner.input_shape": source.input_shape, "learner.outputs": source.outputs}
-        self.settings = settings = settings.replace(shapes)
+        found = {"learner.input_shape": source.input_shape, "learner.outputs": source.outputs}
+        if data.name == "folder":
+            found["data.queries"] = source.queries  # by default they depend on the smallest class, which may change
+        self.settings = settings = settings.replace(found)
         torch.manual_seed(settings.seed)
         self.learner = models.build_learner(settings.learner).to(device).train()
         self._try_out(source.batch(0, min(2, settings.tasks // (settings.chunks * world.size))).tensors())
