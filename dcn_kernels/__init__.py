@@ -2,6 +2,7 @@
 
 from dcn_kernels import nn
 from dcn_kernels.backends import backend_info, use_backend
+from dcn_kernels.graphs.capture import capture
 from dcn_kernels.ops.capsule_route import capsule_route
 from dcn_kernels.ops.conv_relu_pool import conv_relu_pool, patch_moments
 from dcn_kernels.ops.decoder_mix import decoder_mix
@@ -14,6 +15,7 @@ from dcn_kernels.ops.tile_norm import tile_norm
 __all__ = [
     "backend_info",
     "capsule_route",
+    "capture",
     "conv_relu_pool",
     "decoder_mix",
     "firing_strengths",

@@ -44,7 +44,9 @@ def threads(count):
 
 
 def check(case, dtype, **options):
-    assert_agree(three_orders(case, "cpu", dtype, **options), three_orders(case, "reference", **options), TOLERANCE[dtype])
+    assert_agree(
+        three_orders(case, "cpu", dtype, **options), three_orders(case, "reference", **options), TOLERANCE[dtype]
+    )
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
@@ -76,13 +78,19 @@ def large_case(name, tasks):
     images = randn(tasks, 3, 2, 37, 21)
     function, inputs = {
         "grouped_linear": lambda: (dk.grouped_linear, [randn(tasks, 7, 50, 33), randn(3, 20, 33)]),
-        "decoder_mix": lambda: (dk.decoder_mix, [randn(tasks, 3, 40, 9), randn(21, 16, 9), randn(16), randn(tasks, 3, 16)]),
+        "decoder_mix": lambda: (
+            dk.decoder_mix,
+            [randn(tasks, 3, 40, 9), randn(21, 16, 9), randn(16), randn(tasks, 3, 16)],
+        ),
         "shared_decoder_mix": lambda: (
             lambda hidden, *rest: dk.decoder_mix(hidden.expand(tasks, -1, -1, -1), *rest),
             [randn(1, 3, 40, 9), randn(21, 16, 9), randn(16), randn(tasks, 3, 16)],
         ),
         "capsule_route": lambda: (lambda x, w: dk.capsule_route(x, w, 3, 1, 1), [images, randn(2, 9, 4) / 30]),
-        "pointwise_route": lambda: (lambda x, w: dk.capsule_route(x, w, 1), [randn(tasks, 600, 19, 1, 1), randn(19, 1, 2) / 90]),
+        "pointwise_route": lambda: (
+            lambda x, w: dk.capsule_route(x, w, 1),
+            [randn(tasks, 600, 19, 1, 1), randn(19, 1, 2) / 90],
+        ),
         "firing_strengths": lambda: (dk.firing_strengths, [randn(tasks, 500, 4)]),
         "task_conv2d": lambda: (
             lambda *tensors: dk.task_conv2d(*tensors, padding=1),
@@ -98,7 +106,10 @@ def large_case(name, tasks):
             lambda *tensors: dk.task_norm(*tensors, samples=2, activation="relu", pool="max")[0],
             [randn(tasks, 3, 19, 37, 21), randn(tasks, 19), randn(tasks, 19)],
         ),
-        "tile_norm": lambda: (lambda *tensors: dk.tile_norm(*tensors, (50, 101)), [randn(tasks, 5, 96, 90), randn(5), randn(5)]),
+        "tile_norm": lambda: (
+            lambda *tensors: dk.tile_norm(*tensors, (50, 101)),
+            [randn(tasks, 5, 96, 90), randn(5), randn(5)],
+        ),
         "conv_relu_pool": lambda: (
             lambda w, b: dk.conv_relu_pool(images, w, b, padding=1, pool="max_ceil"),
             [randn(tasks, 70, 2, 3, 3), randn(tasks, 70)],
