@@ -105,8 +105,10 @@ def boundaries(learners: dict[str, Any], batch: Episodes) -> Figure:
         for task, panel in enumerate(row):
             image = colours[regions[task].view(_GRID, _GRID).T.numpy()]
             panel.imshow(image, origin="lower", extent=(-reach, reach, -reach, reach), alpha=0.25)
-            panel.scatter(*batch.query_x[task].T, c=colours[batch.query_y[task].numpy()], s=8)
-            panel.scatter(*batch.support_x[task].T, c=colours[batch.support_y[task].numpy()], s=35, edgecolors="k")
+            panel.scatter(*batch.query_x[task].numpy().T, c=colours[batch.query_y[task].numpy()], s=8)
+            panel.scatter(
+                *batch.support_x[task].numpy().T, c=colours[batch.support_y[task].numpy()], s=35, edgecolors="k"
+            )
             panel.set(xticks=[], yticks=[], title=f"accuracy {accuracy[task]:.0%}")
         row[0].set(ylabel=name)
     figure.supxlabel("ringed points are the support set, small ones the queries", fontsize="medium")
@@ -121,7 +123,7 @@ def choices(learner: Any, batch: Episodes) -> Figure:
     for panel, layer in zip(axes, states[0], strict=True):
         weights = torch.cat([state[layer] for state in states]).mean(1)
         figure.colorbar(
-            panel.imshow(weights, aspect="auto", cmap="viridis"), label="weight, mean over kernel positions"
+            panel.imshow(weights.numpy(), aspect="auto", cmap="viridis"), label="weight, mean over kernel positions"
         )
         panel.set(xlabel="decoder head")
         panel.set_title(f"layer {printable(layer)}", parse_math=False)

@@ -1,0 +1,1 @@
+from support.run_fixtures import dcn, tiny  # noqa: F401

@@ -1,0 +1,65 @@
+import math
+import statistics
+
+import pytest
+import torch
+
+import dcn_meta
+from dcn_meta.data import Sinusoid, Synthetic
+from dcn_meta.training.ensemble import choose_members
+from dcn_meta.training.evaluation import Score, task_scores
+from support.runs import TinyLearner
+
+
+class Constant(dcn_meta.Learner):
+    def __init__(self, *values):
+        super().__init__()
+        self.values = torch.tensor(values)
+
+    def adapt(self, support_x, support_y):
+        return None
+
+    def predict(self, state, query_x):
+        return self.values.expand(*query_x.shape[:2], -1)
+
+
+def test_the_interval_is_over_tasks():
+    source = Sinusoid().episodes("test", shots=5)
+    errors = source.batch(0, 50).query_y.square().mean((1, 2)).tolist()
+    for tasks in (None, 1, 7):
+        score = dcn_meta.evaluate(Constant(0.0), source, 50, tasks=tasks)
+        assert (score.metric, score.episodes, score.non_finite) == ("mse", 50, 0)
+        assert score.mean == pytest.approx(statistics.mean(errors))
+        assert score.ci95 == pytest.approx(1.96 * statistics.stdev(errors) / math.sqrt(50))
+
+
+def test_a_task_that_is_not_finite_is_counted_and_never_dropped():
+    output = torch.tensor([[[1.0, 0.0]], [[math.nan, 0.0]], [[math.inf, 0.0]], [[1.0, 0.0]]])
+    accuracy = Score.of(task_scores(output, torch.zeros(4, 1, dtype=torch.long)), True)
+    assert (accuracy.mean, accuracy.episodes, accuracy.non_finite) == (0.5, 4, 2)
+    error = Score.of(task_scores(output, torch.zeros(4, 1, 2)), False)
+    assert (error.mean, error.non_finite) == (math.inf, 2)
+    assert "2 of them not finite" in str(error)
+
+
+def test_evaluation_leaves_the_learner_as_it_was():
+    learner = TinyLearner(dcn_meta.LearnerSpec("proto", "mlp", (2,), 5))
+    learner.net[2].eval()
+    before = {name: value.clone() for name, value in learner.state_dict().items()}
+    dcn_meta.evaluate(learner, Synthetic("blobs").episodes("test"), 4)
+    torch.testing.assert_close(learner.state_dict(), before, rtol=0, atol=0)
+    assert (learner.training, learner.net[1].training, learner.net[2].training) == (True, True, False)
+
+
+def test_an_ensemble_averages_probabilities_or_outputs():
+    members, x = [Constant(0.0, 4.0), Constant(1.0, 0.0)], torch.zeros(1, 1, 1)
+    expected = sum(member.values.softmax(0) for member in members) / 2
+    torch.testing.assert_close(dcn_meta.Ensemble(members)(x, x, x)[0, 0].exp(), expected)
+    assert dcn_meta.Ensemble(members, classification=False)(x, x, x).flatten().tolist() == [0.5, 2]
+
+
+def test_members_are_kept_in_rank_order_unless_they_harm():
+    source = Sinusoid().episodes("val", shots=5)
+    centre = float(source.batch(0, 20).query_y.mean())
+    candidates = [Constant(centre + offset) for offset in (-2.5, math.nan, 1, 2, 50)]
+    assert choose_members(candidates, source, 20) == [2, 0]
