@@ -51,7 +51,7 @@ class ConvBlock(nn.Module):
         if bias is not None:
             shift = torch.addcmul(shift, bias, scale)
         filters = filters * scale[:, :, None, None, None]
-        return conv_relu_pool(images, filters, shift, *window, pool=self.norm.pool).flatten(0, 1)
+        return scope.returned(conv_relu_pool(images, filters, shift, *window, pool=self.norm.pool).flatten(0, 1))
 
 
 def _output_moments(filters: Tensor, bias: Tensor | None, mean: Tensor, covariance: Tensor) -> Tensor:

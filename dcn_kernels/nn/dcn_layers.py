@@ -42,7 +42,7 @@ class DCNLayer(nn.Module, ABC):
         self.shift = nn.Parameter(torch.zeros(positions))
         self.bias = None if template.bias is None else uniform(fan_in, outputs)
         self.register_buffer("running_choice", torch.full((positions, heads), 1 / heads))
-        self.to(device or decoder.glt.device, dtype or decoder.glt.dtype)
+        self.to(decoder.glt.device if device is None else device, dtype or decoder.glt.dtype)
         self.decoder, self.capsule = decoder, decoder.add_capsule(channels, positions)
 
     def _decode(self, scope: TaskScope, images: Tensor, *window: Any) -> Tensor:
@@ -136,7 +136,7 @@ class DCNConv2d(DCNLayer):
         images = conv.images(scope, input)
         tiles = self._decode(scope, images, conv.kernel_size, conv.stride, conv.padding, conv.dilation)
         weight = tiles.unflatten(1, conv.kernel_size).permute(0, 3, 4, 1, 2)
-        return conv.apply(images, weight, scope.optional(self.bias))
+        return scope.returned(conv.apply(images, weight, scope.optional(self.bias)))
 
     def extra_repr(self) -> str:
         return self._description

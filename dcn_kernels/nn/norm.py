@@ -75,7 +75,7 @@ class BatchNorm(nn.Module):
             images, weight, bias, moments, samples=samples, eps=self.eps, activation=self.activation, pool=self.pool
         )
         self.observe(moments, x.numel() // self.channels)
-        return y.flatten(0, 1) if x.dim() == 4 else y.reshape(x.shape)
+        return scope.returned(y.flatten(0, 1) if x.dim() == 4 else y.reshape(x.shape))
 
     def plan(self, x: Tensor) -> NormPlan:
         scope, moments = current_scope(), None

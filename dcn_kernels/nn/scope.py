@@ -46,6 +46,8 @@ class TaskScope:
     """Each DCN layer's choice `[T, P, S]`. A layer that finds none here routes its input and adds it."""
     generated: Mapping[nn.Module, Weights] = field(default_factory=dict)
     """Each generated layer's weights."""
+    contiguous: bool = False
+    """Whether layers return contiguous tensors, as code that calls `view` needs, or leave them channels last."""
     _outer: TaskScope | None = field(default=None, init=False, repr=False)
 
     def __enter__(self) -> TaskScope:
@@ -67,6 +69,10 @@ class TaskScope:
     def optional(self, parameter: Tensor | None) -> Tensor | None:
         return None if parameter is None else self.value(parameter)
 
+    def returned(self, y: Tensor) -> Tensor:
+        """A layer's result in the memory layout that the network needs."""
+        return y.contiguous() if self.contiguous else y
+
     def split(self, x: Tensor) -> Tensor:
         """`[T*N, ...] -> [T, N, ...]`"""
         if x.shape[0] % self.tasks:
@@ -78,4 +84,4 @@ class TaskScope:
 
 def current_scope() -> TaskScope:
     """The innermost open scope. Outside any, the batch is one task and nothing is adapted."""
-    return _active.scope or TaskScope(1, 1)
+    return _active.scope or TaskScope(1, 1, contiguous=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch.nn.functional as fn
 from torch import Tensor, nn
 
 from dcn_kernels.nn.functional import Convolution, as_rows, linear
@@ -15,6 +16,8 @@ class TaskLinear(nn.Linear):
         scope = current_scope()
         if not scope.adapts(self.weight, self.bias):
             return super().forward(input)
+        if input.shape[-1] != self.in_features:
+            raise ValueError(f"a Linear layer of {self.in_features} inputs got shape {list(input.shape)}")
         return linear(as_rows(scope, input), scope.value(self.weight), scope.optional(self.bias), input)
 
 
@@ -25,5 +28,31 @@ class TaskConv2d(nn.Conv2d):
         scope = current_scope()
         if not scope.adapts(self.weight, self.bias):
             return super().forward(input)
+        _check_channels(self, input, "H", "W")
         conv = Convolution.of(self)
-        return conv.apply(conv.images(scope, input), scope.value(self.weight), scope.optional(self.bias))
+        return scope.returned(
+            conv.apply(conv.images(scope, input), scope.value(self.weight), scope.optional(self.bias))
+        )
+
+
+class TaskConv1d(nn.Conv1d):
+    """`nn.Conv1d` that a learner can adapt."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        scope = current_scope()
+        if not scope.adapts(self.weight, self.bias):
+            return super().forward(input)
+        _check_channels(self, input, "L")
+        mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
+        rows = scope.split(fn.pad(input, self._reversed_padding_repeated_twice, mode)[:, :, None])
+        conv = Convolution((1, *self.kernel_size), (1, *self.stride), 0, (1, *self.dilation), self.groups, None, mode)
+        return scope.returned(
+            conv.apply(rows, scope.value(self.weight).unsqueeze(3), scope.optional(self.bias))[:, :, 0]
+        )
+
+
+def _check_channels(conv: nn.Conv1d | nn.Conv2d, x: Tensor, *axes: str) -> None:
+    if x.dim() != 2 + len(axes) or x.shape[1] != conv.in_channels:
+        raise ValueError(
+            f"a convolution's input must have shape [batch, {conv.in_channels}, {', '.join(axes)}], got {list(x.shape)}"
+        )

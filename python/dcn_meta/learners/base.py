@@ -18,13 +18,29 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 def default_loss(output: Tensor, target: Tensor) -> Tensor:
     """Cross-entropy for integer targets, mean squared error for real ones."""
     if not target.is_floating_point():
-        return fn.cross_entropy(output, target.long())
+        return _cross_entropy(output, target)
     if target.shape != output.shape:
         raise ValueError(
             f"real-valued targets need the outputs' shape per sample, {tuple(output.shape[1:])}, "
             f"not {tuple(target.shape[1:])}; class labels must be integers"
         )
     return fn.mse_loss(output, target)
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    if logits.dim() < 2 or labels.shape[1:] != logits.shape[2:]:
+        raise ValueError(
+            f"integer targets are class labels, of shape {tuple(logits.shape[2:])} per sample for outputs of shape "
+            f"{tuple(logits.shape[1:])}, not {tuple(labels.shape[1:])}; regression targets must be floating point"
+        )
+    try:
+        return fn.cross_entropy(logits, labels.long(), ignore_index=-(2**63))  # torch would skip labels of -100
+    except IndexError as error:
+        ways = logits.shape[1]
+        raise ValueError(
+            f"labels must be from 0 to {ways - 1} for {ways} outputs, got {int(labels.min())} to {int(labels.max())}; "
+            "number the classes afresh in each task"
+        ) from error
 
 
 def check_samples(name: str, x: Tensor, tasks: int | None = None) -> None:

@@ -141,13 +141,16 @@ class InnerLoopLearner(Learner[Adapted]):
         scope = TaskScope(*x.shape[:2], values, support)
         scope.choices = {self.net.get_submodule(name): choice for name, choice in choices.items()}
         self.prepare(scope, state)
-        output = run_tasks(self.net, x, scope)
+        output = self._outputs(x, scope)
         made = (
             {name: scope.choices[m] for name, m in self.net.named_modules() if m in scope.choices}
             if scope.choices
             else {}
         )
         return output, made
+
+    def _outputs(self, x: Tensor, scope: TaskScope) -> Tensor:
+        return run_tasks(self.net, x, scope)
 
     def _embed(self, x: Tensor) -> Tensor:
         return self.embedding(x.flatten(0, 1)).unflatten(0, x.shape[:2])
