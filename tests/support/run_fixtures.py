@@ -10,10 +10,9 @@ from support.runs import Command, TinyLearner
 
 
 @pytest.fixture
-def dcn(capsys, tmp_path, tmp_path_factory, monkeypatch):
-    """The command, in an empty working directory, with a cache of its own, no GPU and no address to download from."""
+def dcn(capsys, tmp_path, monkeypatch):
+    """The command, in an empty working directory, with no GPU and no address to download from."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("DCN_CACHE", str(tmp_path_factory.getbasetemp() / "command-cache"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setattr(omniglot, "URL", "unset:")

@@ -57,7 +57,7 @@ class Checkpoint:
 
     @staticmethod
     def read(path: Path) -> Checkpoint:
-        parts: dict[str, dict[str, Tensor]] = {"learner": {}, "optimizer": {}}
+        parts: dict[str, Any] = {"learner": {}, "optimizer": {}}
         try:
             with safetensors.safe_open(path, "pt") as file:
                 header = json.loads((file.metadata() or {})[_KEY])
@@ -69,6 +69,6 @@ class Checkpoint:
                 for key in file.keys():  # noqa: SIM118 (it is not a dict)
                     part, _, name = key.partition("/")
                     parts[part][name] = file.get_tensor(key)
-            return Checkpoint(**{name: header[name] for name in _HEADER}, **parts)
+            return Checkpoint(**{name: header[name] for name in _HEADER} | parts)
         except (safetensors.SafetensorError, KeyError, json.JSONDecodeError) as error:
             raise ValueError(f"{path} is damaged, or is not a checkpoint of dcn-kernels ({error})") from error

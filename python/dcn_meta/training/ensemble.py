@@ -29,7 +29,7 @@ class Ensemble(Learner[list[Any]]):
             raise ValueError("an ensemble needs at least one member")
         self.members: Any = nn.ModuleList(members)
         self.classification = classification
-        self.any_ways = all(member.any_ways for member in members)
+        self.any_ways = all(member.any_ways for member in members)  # type: ignore[misc]
 
     def adapt(self, support_x: Tensor, support_y: Tensor) -> list[Any]:
         return [member.adapt(support_x, support_y) for member in self.members]

@@ -163,7 +163,7 @@ def read_values(path: Path) -> Values:
     if not isinstance(nested, dict):
         raise ValueError(f"{path} must hold one JSON object, as a run's settings.json does")
     if (found := nested.pop("format", FORMAT)) not in range(1, FORMAT + 1):
-        raise ValueError(f"{path} has format {found!r}, and this release reads up to {FORMAT}")
+        raise ValueError(f"{path} has format {found!r}, but this release needs a whole number up to {FORMAT}")
     return _flatten(nested)
 
 

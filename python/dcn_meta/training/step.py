@@ -42,7 +42,7 @@ class OuterStep:
             (part, source.stream(len(part), start * settings.tasks + part.start, settings.tasks)) for part in own
         ]
         self._is_whole = len(parts) == 1
-        wrap = dk.capture if settings.capture and hasattr(dk, "capture") else lambda function: function
+        wrap = dk.capture if settings.capture else lambda function: function
         if self._is_whole:
             self._whole = wrap(self._differentiate_and_update)
             return

@@ -8,7 +8,6 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -190,13 +189,12 @@ class Trainer:
         checkpoint = self._checkpoint()
         if not checkpoint.is_finite():
             raise self._diverged(f"the weights or their gradients are not finite at step {checkpoint.step}")
-        files: dict[Path, Checkpoint] = {}
         if is_snapshot:
-            files[self._folder.snapshot(checkpoint.step)] = replace(checkpoint, optimizer={})
+            snapshot = replace(checkpoint, optimizer={})
+            self._world.on_writer(lambda: snapshot.write(self._folder.snapshot(snapshot.step)))
         if is_good:
-            files[self._folder.checkpoint] = checkpoint
+            self._world.on_writer(lambda: checkpoint.write(self._folder.checkpoint))
             self._saved_step = checkpoint.step
-        self._world.on_writer(lambda: [content.write(path) for path, content in files.items()])
         self._saved_at = time.monotonic()
 
     def _diverged(self, what: str) -> FloatingPointError:
