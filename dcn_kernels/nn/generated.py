@@ -7,10 +7,12 @@ from abc import ABC
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as fn
 from torch import Tensor, nn
 
 from dcn_kernels.nn.functional import Convolution, as_rows, linear
 from dcn_kernels.nn.scope import TaskScope, Weights, current_scope
+from dcn_kernels.ops.task_conv2d import task_linear
 
 Filters = Literal["unit", "plain", "gaussian"]
 
@@ -56,15 +58,21 @@ class GeneratedLayer(nn.Module, ABC):
         """The weights of T tasks, from their codes `[T, code_size]`."""
         if code.dim() != 2 or code.shape[1] != self.code_size or not len(code):
             raise ValueError(f"code must have shape [tasks, {self.code_size}], got {list(code.shape)}")
-        weight = self.to_weight(code)
+        weight = self._by_position(self.to_weight, code)
         if self.to_scale is not None and self.training:
-            offset = math.sqrt(2 / (self.code_size + weight.shape[1]))
-            scale = (self.to_scale(code).expm1() + offset).clamp_min(1e-10)
+            offset = math.sqrt(2 / (self.code_size + self.to_scale.out_features)) - 1
+            # `threshold` is `clamp_min` with a backward pass that is several times as fast on a CPU.
+            scale = fn.threshold(self._by_position(self.to_scale, code).exp() + offset, 1e-10, 1e-10, inplace=True)
             weight = torch.addcmul(weight, scale, torch.randn_like(weight))
-        weight = weight.unflatten(1, self.size)
+        weight = weight.transpose(0, 1).contiguous().unflatten(2, self.size[1:])
         if self.filters == "unit":
             weight = weight * torch.rsqrt(weight.square().sum(3, keepdim=True).sum(1, keepdim=True) + 1e-12)
         return Weights(weight, None if self.to_bias is None else self.to_bias(code))
+
+    def _by_position(self, generator: nn.Linear, code: Tensor) -> Tensor:
+        """`generator(code)` as `[P, T, out * in]`. With each kernel position as a task, the product stays in cache."""
+        weight, bias = (each.unflatten(0, (self.size[0], -1)) for each in (generator.weight, generator.bias))
+        return task_linear(code.expand(len(weight), -1, -1), weight, bias)
 
     def _find(self, code: Tensor | None) -> tuple[TaskScope, Weights]:
         if code is not None:
@@ -132,4 +140,4 @@ class GeneratedConv2d(GeneratedLayer):
             return self.forward(input[None], code)[0]
         scope, (weight, bias) = self._find(code)
         weight = weight.unflatten(1, self.conv.kernel_size).permute(0, 3, 4, 1, 2)
-        return self.conv.apply(self.conv.images(scope, input), weight, bias)
+        return current_scope().returned(self.conv.apply(self.conv.images(scope, input), weight, bias))

@@ -176,7 +176,9 @@ def leo(model, support, labels, queries):
             weight = model.linear(f"net.{2 * i}.to_weight", fast[t][_CODES[i]])
             if model.training:
                 raw = model.linear(f"net.{2 * i}.to_scale", fast[t][_CODES[i]])
-                weight = weight + noise[i][t] * (raw.exp() - 1 + math.sqrt(2 / (32 + 36864))).clamp(min=1e-10)
+                weight = weight + noise[i][:, t].flatten() * (raw.exp() - 1 + math.sqrt(2 / (32 + 36864))).clamp(
+                    min=1e-10
+                )
             return fn.conv2d(x, filters(weight), padding=1)
 
         return lambda t, x, shots: classify(fast[t], x, shots, lambda i, x: conv(t, i, x))

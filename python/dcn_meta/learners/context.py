@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from dcn_kernels.nn import GeneratedLayer, TaskScope
+from dcn_meta.learners.passes import may_call_view
 
 
 def generated_layers(net: nn.Module) -> dict[str, GeneratedLayer]:
@@ -17,8 +18,8 @@ def generated_layers(net: nn.Module) -> dict[str, GeneratedLayer]:
 
 def encode(encoder: nn.Module, support: Tensor, code_size: int) -> tuple[Tensor, Tensor]:
     """The two halves `[T, code_size]` of the encoder's output, averaged over each task's samples."""
-    with TaskScope(*support.shape[:2]) as scope:
-        rows = encoder(support.flatten(0, 1))
+    with TaskScope(len(support), support.shape[1], contiguous=may_call_view(encoder)) as scope:
+        rows = encoder(scope.returned(support.flatten(0, 1)))
     if rows.shape[1:] != (2 * code_size,):
         raise ValueError(
             f"an encoder must return [samples, {2 * code_size}] for codes of {code_size} values, got {list(rows.shape)}"

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from dcn_kernels.nn import TaskScope, Weights
 from dcn_meta.learners.base import Learner, Loss, State, check_support
-from dcn_meta.learners.passes import has_task_norm, join_samples, run_tasks
+from dcn_meta.learners.passes import has_task_norm, join_samples, may_call_view, run_tasks
 
 
 class MetricLearner(Learner[State], ABC):
@@ -81,7 +81,8 @@ class MetricLearner(Learner[State], ABC):
         shots = None
         if support is not None and not self.transductive and has_task_norm(net):
             x, shots = join_samples(support, x), support.shape[1]
-        output = run_tasks(net, x, TaskScope(len(x), x.shape[1], support=shots, generated=generated or {}))
+        scope = TaskScope(len(x), x.shape[1], support=shots, generated=generated or {}, contiguous=may_call_view(net))
+        output = run_tasks(net, scope.returned(x), scope)
         return output if shots is None else output[:, shots:]
 
     def _vectors(self, features: Tensor) -> Tensor:

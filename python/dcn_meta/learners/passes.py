@@ -22,6 +22,12 @@ def has_task_norm(net: nn.Module) -> bool:
     return any(isinstance(module, BatchNorm) and module.per_task for module in net.modules())
 
 
+def may_call_view(net: nn.Module) -> bool:
+    """Whether `net` has a `forward` from elsewhere, which channels-last memory could break."""
+    known = "torch.nn.", "dcn_kernels.", "dcn_meta."
+    return not all(type(module).forward.__module__.startswith(known) for module in net.modules())
+
+
 def join_samples(support: Tensor, queries: Tensor) -> Tensor:
     """Each task's support set, then its queries. Images stay channels last."""
     if support.shape[2:] != queries.shape[2:]:

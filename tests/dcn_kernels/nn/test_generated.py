@@ -50,7 +50,7 @@ def test_a_zero_filter_has_finite_derivatives():
 def test_gaussian_weights_are_sampled_only_in_training():
     layer, code = GeneratedLinear(4, 4, filters="gaussian"), torch.randn(2, 32)
     assert not torch.equal(layer.generate(code).weight, layer.generate(code).weight)
-    assert torch.equal(layer.eval().generate(code).weight.flatten(1), layer.to_weight(code))
+    torch.testing.assert_close(layer.eval().generate(code).weight.flatten(1), layer.to_weight(code))
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,12 @@ def draws(monkeypatch):
     return made
 
 
+def forget_first_call(learner, inputs, draws):
+    """A learner's first call may try its network out on random values."""
+    learner.adapt(inputs[0][:1], inputs[1][:1])
+    draws.clear()
+
+
 def plain(spec, learner, draws):
     return Plain(spec, dict(learner.named_parameters()) | dict(learner.named_buffers()), learner.training, list(draws))
 
@@ -57,6 +63,7 @@ def assert_close(actual, expected, name=""):
 def test_loss_and_meta_gradients(method, settings, draws):
     spec = small_spec(method, **settings)
     learner, (*inputs, targets) = jittered(spec), random_episodes(spec)
+    forget_first_call(learner, inputs, draws)
     loss = learner.meta_loss(*inputs, targets)
     outputs, penalty = plain(spec, learner, draws)(*inputs)
     expected = sum(map(fn.cross_entropy, outputs, targets)) / len(targets) + penalty
@@ -71,6 +78,7 @@ def test_loss_and_meta_gradients(method, settings, draws):
 def test_evaluation(method, settings, draws):
     spec = small_spec(method, **settings)
     learner, inputs = jittered(spec).eval(), random_episodes(spec)[:3]
+    forget_first_call(learner, inputs, draws)
     output = learner(*inputs)
     assert len(draws) == ("weight_samples" in settings)
     assert_close(output, torch.stack(plain(spec, learner, draws)(*inputs)[0]))

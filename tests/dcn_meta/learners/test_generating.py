@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from dcn_kernels.nn import GeneratedLinear, TaskLinear
+from dcn_kernels.nn import GeneratedConv2d, GeneratedLinear, TaskLinear
 from dcn_meta.learners import LEO, LGMNet
 from support.learners import jittered, random_episodes, small_spec
 
@@ -13,7 +13,7 @@ EPISODES = random_episodes(small_spec("leo", "mlp"), dtype=torch.float32)
 
 def odd_network():
     """It has a frozen, a tied and an unused parameter."""
-    tied = TaskLinear(3, 3)
+    tied = nn.Linear(3, 3)
     net = nn.Sequential(
         TaskLinear(2, 4).requires_grad_(False), GeneratedLinear(4, 3, code_size=5), tied, nn.Tanh(), tied
     )
@@ -28,6 +28,22 @@ def test_frozen_tied_and_unused_parameters(make):
     assert net[0].weight.grad is None
     assert net.unused.grad is None
     assert all(weight.grad.any() for weight in (net[1].to_weight.weight, net[2].weight, encoder.weight))
+
+
+class OwnForward(nn.Module):
+    def __init__(self, conv, outputs):
+        super().__init__()
+        self.conv, self.head = conv, nn.Linear(4 * 9, outputs)
+
+    def forward(self, x):
+        return self.head(self.conv(x).relu().view(len(x), -1))
+
+
+@pytest.mark.parametrize("make", [lambda net, encoder: LEO(net, [encoder], 1, 0.1), LGMNet], ids=["leo", "lgm"])
+def test_a_forward_that_calls_view(make):
+    learner = make(OwnForward(GeneratedConv2d(2, 4, 3), 3), OwnForward(nn.Conv2d(2, 4, 3), 64))
+    learner.meta_loss(*random_episodes(small_spec("leo", shape=(2, 5, 5)), dtype=torch.float32)).backward()
+    assert all(parameter.grad.any() for parameter in learner.parameters())
 
 
 def test_leo_adapts_codes_and_ordinary_parameters_but_no_generator():
