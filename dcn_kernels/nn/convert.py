@@ -83,6 +83,8 @@ def _check(name: str, module: nn.Module) -> None:
         raise ValueError(
             f"{label(name, module)} is TorchScript; use its source, or put it in the learner's `embedding`"
         )
+    if "_orig_mod" in module._modules:
+        raise ValueError(f"{label(name, module)} is compiled, so it has no second derivative; use the original module")
     if reason := _obstacle(module):
         raise ValueError(f"{label(name, module)} cannot be adapted: {reason}. {WAY_OUT}")
 
@@ -99,5 +101,5 @@ def _obstacle(module: nn.Module) -> str | None:
             return "its weights are computed by a parametrisation or a hook"
         return "it has a forward or parameters of its own"
     # torch's composite layers, such as attention, read their children's weights directly on some paths.
-    from_torch = type(module).forward.__module__.startswith("torch.nn.") and type(module) is not nn.Module
+    from_torch = str(type(module).forward.__module__).startswith("torch.nn.") and type(module) is not nn.Module
     return "it has trainable parameters and no per-task form" if from_torch or not module._modules else None

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,7 +106,7 @@ class _Trial(TorchFunctionMode):
 
     def run(self, tasks: list[list[Tensor]]) -> _Trial:
         x, *values = map(torch.stack, zip(*tasks, strict=True))
-        scope = TaskScope(*x.shape[:2], dict(zip(self.adapted.values(), values, strict=True)), contiguous=True)
+        scope = TaskScope(_TASKS, x.shape[1], dict(zip(self.adapted.values(), values, strict=True)), contiguous=True)
         scope.hidden = {layer: _hidden(layer, scope) for layer in self.net.modules() if isinstance(layer, DCNLayer)}
         x = x.flatten(0, 1).clone(memory_format=torch.contiguous_format)
         rows, version = len(x), x._version
@@ -139,7 +140,7 @@ class _Trial(TorchFunctionMode):
             return
         if isinstance(x, Tensor) and x.dim() and len(x) % _TASKS:
             raise ValueError(f"its input's first axis, of {len(x)}, is not the samples. {_KEEP_APART}")
-        if any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in traceback.walk_stack(None)):
+        if _in_checkpoint():
             raise ValueError(
                 "activation checkpointing would run it again without the tasks' weights. "
                 "Turn that off, or put this part in the learner's `embedding`"
@@ -164,6 +165,13 @@ class _Trial(TorchFunctionMode):
         if used and (name in ("item", "tolist") or any(isinstance(leaf, Tensor) for leaf in tree_leaves(result))):
             raise ValueError(f"parameter {used[0]!r} is used directly, so it cannot be adapted. {WAY_OUT}")
         return result
+
+
+def _in_checkpoint() -> bool:
+    """Whether the network has called `torch.utils.checkpoint` on the way here."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    inside = takewhile(lambda frame: frame.f_code is not _Trial._call.__code__, frames)
+    return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame in inside)
 
 
 def _hidden(layer: DCNLayer, scope: TaskScope) -> Tensor:

@@ -138,7 +138,7 @@ class InnerLoopLearner(Learner[Adapted]):
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The network's outputs on `[T, N, ...]`, and the choices that it made or was given."""
         values: dict[Tensor, Tensor] = {self.net.get_parameter(name): state.values[name] for name in self.names}
-        scope = TaskScope(*x.shape[:2], values, support)
+        scope = TaskScope(x.shape[0], x.shape[1], values, support)
         scope.choices = {self.net.get_submodule(name): choice for name, choice in choices.items()}
         self.prepare(scope, state)
         output = self._outputs(x, scope)
