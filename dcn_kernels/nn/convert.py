@@ -8,6 +8,7 @@ from dcn_kernels.nn import stock_norms
 from dcn_kernels.nn.conv_block import ConvBlock
 from dcn_kernels.nn.dcn_layers import DCNLayer
 from dcn_kernels.nn.decoder import Decoder
+from dcn_kernels.nn.generated import GeneratedLayer
 from dcn_kernels.nn.norm import BatchNorm
 from dcn_kernels.nn.sequential import FusedSequential
 from dcn_kernels.nn.stock_norms import TaskBatchNorm
@@ -30,7 +31,7 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 _STOCK = (*_TASK_FORMS, *_BATCH_NORMS)
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
-TASK_LAYERS = (*_TASK_FORMS.values(), BatchNorm, ConvBlock, DCNLayer, Decoder)
+TASK_LAYERS = (*_TASK_FORMS.values(), BatchNorm, ConvBlock, DCNLayer, Decoder, GeneratedLayer)
 
 
 def task_batched(net: nn.Module) -> nn.Module:

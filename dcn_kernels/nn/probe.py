@@ -18,8 +18,9 @@ from torch.utils._pytree import tree_leaves
 
 from dcn_kernels.nn.convert import TASK_LAYERS, WAY_OUT, is_task_layer
 from dcn_kernels.nn.dcn_layers import DCNLayer
+from dcn_kernels.nn.generated import GeneratedLayer
 from dcn_kernels.nn.norm import BatchNorm, initial_moments
-from dcn_kernels.nn.scope import TaskScope, current_scope
+from dcn_kernels.nn.scope import TaskScope, Weights, current_scope
 from dcn_kernels.nn.twin import label
 
 _TASKS, _SAMPLES = 3, 4
@@ -108,6 +109,8 @@ class _Trial(TorchFunctionMode):
         x, *values = map(torch.stack, zip(*tasks, strict=True))
         scope = TaskScope(_TASKS, x.shape[1], dict(zip(self.adapted.values(), values, strict=True)), contiguous=True)
         scope.hidden = {layer: _hidden(layer, scope) for layer in self.net.modules() if isinstance(layer, DCNLayer)}
+        with _undone(self.net, x.device):
+            scope.generated = {m: _generated(m, x) for m in self.net.modules() if isinstance(m, GeneratedLayer)}
         x = x.flatten(0, 1).clone(memory_format=torch.contiguous_format)
         rows, version = len(x), x._version
         with ExitStack() as stack:
@@ -135,7 +138,7 @@ class _Trial(TorchFunctionMode):
         self.open.append((where, module))
         x = arguments[0] if arguments else None
         self._record(f"the input of {where}", x)
-        per_task = isinstance(module, DCNLayer) or (isinstance(module, BatchNorm) and module.per_task)
+        per_task = isinstance(module, DCNLayer | GeneratedLayer) or (isinstance(module, BatchNorm) and module.per_task)
         if not is_task_layer(module) or not (per_task or current_scope().adapts(*module.parameters())):
             return
         if isinstance(x, Tensor) and x.dim() and len(x) % _TASKS:
@@ -172,6 +175,12 @@ def _in_checkpoint() -> bool:
     frames = (frame for frame, _ in traceback.walk_stack(None))
     inside = takewhile(lambda frame: frame.f_code is not _Trial._call.__code__, frames)
     return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame in inside)
+
+
+def _generated(layer: GeneratedLayer, x: Tensor) -> Weights:
+    """The layer's weights for codes that differ where the tasks' inputs `[T, N, ...]` do."""
+    levels = x.flatten(1).to(layer.to_weight.weight.dtype).abs().mean(1, keepdim=True)
+    return layer.generate((levels / (1 + levels)).expand(-1, layer.code_size))
 
 
 def _hidden(layer: DCNLayer, scope: TaskScope) -> Tensor:

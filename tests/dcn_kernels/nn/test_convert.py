@@ -53,6 +53,14 @@ def test_fuses_only_what_is_equivalent(tail, fused, fusions):
     assert fusions == [fused]
 
 
+def test_a_stock_first_block_never_stores_its_convolution(monkeypatch):
+    if dk.backends.choose(torch.zeros(1)) == "reference":
+        pytest.skip("the reference backend does not fold")
+    net = nn.Sequential(nn.Conv2d(1, 3, 3), nn.BatchNorm2d(3), nn.ReLU(), nn.MaxPool2d(2))
+    monkeypatch.setattr(dk.nn.TaskConv2d, "forward", lambda *_: pytest.fail("the convolution ran alone"))
+    assert_equals_a_loop(net, (1, 6, 6))
+
+
 def test_a_subclass_that_only_fills_a_sequential_is_fused(fusions):
     class Filled(nn.Sequential):
         def __init__(self):
@@ -205,6 +213,17 @@ def test_other_refusals():
 def test_only_code_that_needs_copies_gets_them(run, needs):
     net = dk.nn.task_batched(Custom(run, conv=nn.Conv2d(2, 3, 1)))
     assert probe(net, dict(net.named_parameters()), torch.randn(2, 2, 3, 3)) == needs
+
+
+def test_generated_layers_are_probed_too():
+    def probed(run):
+        layers = {"generated": dk.nn.GeneratedLinear(3, 3, filters="gaussian"), "head": nn.Linear(3, 2)}
+        net = dk.nn.task_batched(Custom(run, **layers))
+        return probe(net, {"head.weight": net.head.weight}, torch.randn(4, 6, 3))
+
+    assert probed(lambda m, x: m.head(m.generated(x))) == Needs(contiguous=False, own_input=False)
+    with pytest.raises(ValueError, match="keep the samples first"):
+        probed(lambda m, x: m.head(m.generated(x.transpose(0, 1)).mean(0)))
 
 
 def test_a_closure_over_the_users_layer_is_refused():
