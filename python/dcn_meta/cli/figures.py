@@ -25,15 +25,16 @@ def figures(saved: SavedRun, seed: int) -> Iterator[tuple[str, Figure]]:
     """Each picture that suits the run, by name."""
     name, spec = saved.settings.data.name, saved.settings.learner
     yield "curves", curves(saved.folder.read_metrics(), str(saved.folder.path))
+    learner = saved.learner(saved.find_snapshot())
     torch.manual_seed(seed)
     if name == "sinusoid":
-        yield "fits", fits(saved.learner(), saved.episodes("test", seed))
+        yield "fits", fits(learner, saved.episodes("test", seed))
     if name in SYNTHETIC:
         trained = "generated weights" if spec.method == "lgm" else "meta-trained"
-        learners = {"random weights": models.build_learner(spec).eval(), trained: saved.learner()}
+        learners = {"random weights": models.build_learner(spec).eval(), trained: learner}
         yield "boundaries", boundaries(learners, saved.episodes("test", seed).batch(0, _TASKS))
     if spec.method == "dcn" and spec.choice:
-        yield "choices", choices(saved.learner(), saved.episodes("test", seed).batch(0, _CHOICE_TASKS))
+        yield "choices", choices(learner, saved.episodes("test", seed).batch(0, _CHOICE_TASKS))
 
 
 def _panels(rows: int, columns: int, width: float, height: float, **shared: Any) -> tuple[Figure, Any]:

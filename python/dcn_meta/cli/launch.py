@@ -12,7 +12,7 @@ import typer
 
 from dcn_meta.cli.options import backend_option, settings_of, with_absolute_path
 from dcn_meta.cli.progress import ProgressReport
-from dcn_meta.cli.terminal import note
+from dcn_meta.cli.terminal import note, say
 from dcn_meta.training.folder import RunFolder
 from dcn_meta.training.recipes import resolve
 from dcn_meta.training.resume import resumed_settings
@@ -50,6 +50,8 @@ def launch(options: Mapping[str, Any]) -> None:
         outcome = trainer.run([report], options["overwrite"], options["stop_at"])
     if world.is_writer:
         report.summarise(outcome)
+        if settings.weights == "best" and (best := folder.best_step()) not in (None, outcome.step):
+            say(f"Step {best:,} validated best, so its weights are the ones that eval and predict use")
         path = shlex.quote(str(folder.path))
         if outcome.step < settings.steps:
             note(f"Saved at step {outcome.step:,}. Go on with: dcn train --resume --out {path}")

@@ -14,9 +14,7 @@ Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder that `dcn t
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Backend = Annotated[str, typer.Option(help="auto, reference, cpu or triton.")]
 MovedData = Annotated[Path | None, typer.Option(help="Where the run's data is now, if it has moved.")]
-Snapshot = Annotated[
-    str | None, typer.Option(help="A snapshot's step, or `best` in validation, not the latest weights.")
-]
+Snapshot = Annotated[str | None, typer.Option(help="Which weights: a snapshot's step, best in validation, or last.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _SETTINGS = {

@@ -58,6 +58,17 @@ class RunFolder:
                     raise ValueError(f"line {number} of {self.metrics} is not JSON: mend or delete it") from error
         return records
 
+    def best_step(self) -> int | None:
+        """The snapshot with the best validation score, if any has one. The later wins a tie."""
+        kept = self.snapshot_steps()
+        merits = [
+            (sign * record[key], record["step"])
+            for record in self.read_metrics()
+            for key, sign in (("val_accuracy", 1), ("val_mse", -1))
+            if record.get(key) is not None and record["step"] in kept
+        ]
+        return max(merits)[1] if merits else None
+
     def log(self, record: dict[str, Any]) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:
             file.write(to_json(record) + "\n")

@@ -11,7 +11,7 @@ from dcn_meta.training.folder import RunFolder
 from dcn_meta.training.settings import DERIVED, Settings, from_values, read_values
 
 _FREE = (
-    *("steps", "chunks", "snapshots", "val_episodes", "log_every", "save_seconds", "tensorboard"),
+    *("steps", "chunks", "snapshots", "val_episodes", "weights", "log_every", "save_seconds", "tensorboard"),
     *("device", "backend", "capture", "bfloat16", "data.path", "schedule."),
     *("optimizer.lr", "optimizer.rate_scale", "optimizer.weight_decay", "optimizer.clamp", "optimizer.clip_norm"),
 )

@@ -27,7 +27,7 @@ def load(
 
     Args:
         run: The folder that `dcn train --out` wrote. The data it trained on is not needed.
-        snapshot: A step whose snapshot to load, or `"best"` for the best in validation. None is the latest weights.
+        snapshot: A snapshot's step, `"best"` in validation, or `"last"`. None follows the run's `weights` setting.
         device: Where the learner goes, wherever it trained.
     """
     saved = SavedRun(run, torch.device(device))
@@ -65,20 +65,19 @@ class SavedRun:
         learner.load_state_dict(checkpoint.learner)
         return learner.to(self.device).eval()
 
-    def find_snapshot(self, name: int | str | None) -> int | None:
-        """The step that a number or `best` stands for."""
-        if name != "best":
-            if name is not None and not str(name).isdecimal():
-                raise ValueError(f"a snapshot is a step's number or 'best', not {name!r}")
-            return None if name is None else int(name)
-        merits = [
-            (record["val_accuracy"] if "val_accuracy" in record else -record["val_mse"], record["step"])
-            for record in self.folder.read_metrics()
-            if record.get("val_accuracy", record.get("val_mse")) is not None
-        ]
-        if not merits:
-            raise ValueError(f"{self.folder.path} has no validation scores, so no snapshot is the best")
-        return max(merits)[1]
+    def find_snapshot(self, name: int | str | None = None) -> int | None:
+        """The step that a number, `best` or `last` stands for, or the run's own choice. None is the latest weights."""
+        if name is None:
+            return self.folder.best_step() if self.settings.weights == "best" else None
+        if name == "last":
+            return None
+        if name == "best":
+            if (step := self.folder.best_step()) is None:
+                raise ValueError(f"{self.folder.path} has no validated snapshots, so none is the best")
+            return step
+        if not str(name).isdecimal():
+            raise ValueError(f"a snapshot is a step's number, 'best' or 'last', not {name!r}")
+        return int(name)
 
     def check_ways(self, learner: Learner, ways: int) -> None:
         spec = self.settings.learner

@@ -90,6 +90,8 @@ class Settings:
     """How many times to validate and keep the weights, evenly spaced."""
     val_episodes: Count | None = None
     """None takes as many as cost about a tenth of the run."""
+    weights: Literal["last", "best"] = "last"
+    """Which weights the run stands for: the latest, or the snapshot that validated best."""
     ensemble_steps: tuple[Count, ...] = ()
     """The snapshots of the ensemble, where another run has chosen them."""
     log_every: Count | None = None

@@ -6,6 +6,7 @@ import torch
 
 import dcn_meta
 from dcn_meta.data import Synthetic, TaskSet
+from dcn_meta.training import trainer
 from dcn_meta.training.folder import RunFolder
 from dcn_meta.training.saved import SavedRun
 from support.images import numbered, write_classes
@@ -36,6 +37,14 @@ def test_snapshots_can_be_scored(dcn, tiny):
     result = dcn("eval run --on val --episodes 10 --snapshot best --json").json
     assert (result["mean"], result["step"]) == best
     assert "it has [2, 4, 6, 8]" in dcn.refuses("eval run --snapshot 3")
+
+
+def test_a_run_can_stand_for_its_best_snapshot(dcn, tiny, monkeypatch):
+    scores = iter([0.5, 0.9, 0.7, 0.6])
+    monkeypatch.setattr(trainer, "evaluate", lambda *_, **__: dcn_meta.Score("accuracy", next(scores), 0.1, 10, 0))
+    assert "Step 4 validated best" in dcn(TRAIN, "--set weights=best --out run").out
+    assert [dcn("eval run --episodes 1 --json", more).json["step"] for more in ("", "--snapshot last")] == [4, 8]
+    assert dcn_meta.load("run").rate == dcn_meta.load("run", snapshot=4).rate != dcn_meta.load("run", snapshot=8).rate
 
 
 def test_with_val_trains_on_more_classes_and_reuses_the_ensemble(dcn, tiny, monkeypatch):
@@ -75,7 +84,7 @@ def test_a_folder_keeps_its_split_when_it_grows_and_moves(dcn):
         ("run --episodes 0", "--episodes"),
         ("run --ways 3", "--method proto"),
         ("run --on train", "test or val"),
-        ("run --snapshot last", "'best'"),
+        ("run --snapshot worst", "'best'"),
         ("run --backend fast", "fast"),
     ],
 )
