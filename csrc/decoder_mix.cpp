@@ -138,30 +138,35 @@ class DecoderMix {
   // Otherwise `values` is the tangent of z before the softshrink: it is masked in place, and adds to dchoice.
   template <bool kPlain>
   void spread(const S* grad, const S* choice, const S* heads, S* values, Int count, bool to_choice) const {
-    const Int G = this->G, step = H * Gp;
-    for (Int s = 0; s < H; ++s) {
-      const V weight = splat(choice[s]);
-      V choice_sum{}, bias_sum{};
-      for (Int m = 0; m < count; ++m) {
-        const Int row = m * step + s * Gp;
-        const S *g_row = grad + m * G, *z_row = heads + row;
-        S *dz_row = dz + row, *value_row = values + row;
-        for (Int g = 0; g < G; g += lanes) {
-          const V upstream = load(g_row + g, G - g), head = load(z_row + g);
-          const V gated = head != V{} ? upstream * weight : V{};
-          store(dz_row + g, gated);
-          if constexpr (kPlain) {
-            choice_sum += upstream * head;
-            bias_sum += gated;
-          } else {
-            const V tangent = head != V{} ? load(value_row + g) : V{};
-            store(value_row + g, tangent);
-            choice_sum += upstream * tangent;
-          }
+    Int s = 0;
+    for (; s + 4 <= H; s += 4) spread<kPlain, 4>(s, grad, choice, heads, values, count, to_choice);
+    for (; s < H; ++s) spread<kPlain, 1>(s, grad, choice, heads, values, count, to_choice);
+  }
+
+  // The same for kHeads heads from `first` on, whose sums then overlap in time.
+  template <bool kPlain, int kHeads>
+  void spread(Int first, const S* grad, const S* choice, const S* heads, S* values, Int count, bool to_choice) const {
+    const Int G = this->G, Gp = this->Gp, H = this->H;
+    S* dz = this->dz;
+    V weights[kHeads], choice_sums[kHeads] = {}, bias_sums[kHeads] = {};
+    for (int s = 0; s < kHeads; ++s) weights[s] = splat(choice[first + s]);
+    for (Int m = 0; m < count; ++m)
+      for (Int g = 0; g < G; g += lanes) {
+        const V upstream = load(grad + m * G + g, G - g);
+        DCN_UNROLL for (int s = 0; s < kHeads; ++s) {
+          const Int offset = (m * H + first + s) * Gp + g;
+          V head = load(heads + offset);
+          const Mask<V> passes = head != V{};
+          const V gated = passes ? upstream * weights[s] : V{};
+          store(dz + offset, gated);
+          if constexpr (kPlain) bias_sums[s] += gated;
+          else store(values + offset, head = passes ? load(values + offset) : V{});
+          choice_sums[s] += upstream * head;
         }
       }
-      if (to_choice || !kPlain) dchoice[s] += choice_sum;
-      item_dbias[s] += bias_sum;
+    for (int s = 0; s < kHeads; ++s) {
+      if (to_choice || !kPlain) dchoice[first + s] += choice_sums[s];
+      if (kPlain) item_dbias[first + s] += bias_sums[s];
     }
   }
 

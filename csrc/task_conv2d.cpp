@@ -1,6 +1,6 @@
 // x [T, N, H, W, C], weight [T, kh, kw, O, C], bias [T, O] -> [T, N, H', W', O].
-// It is bilinear, so three contractions give every order.
-#include "common/patches.h"
+// It is bilinear, so three contractions give every order. Each runs on `Direct` or on `Winograd`, which share an interface.
+#include "common/winograd.h"
 
 namespace dcn::DCN_ISA {
 namespace {
@@ -8,6 +8,45 @@ namespace {
 enum { kX, kWeight, kBias };
 
 constexpr Int kChunkPixels = 256;
+
+// Any convolution, as products of patches and filters.
+template <class S>
+class Direct {
+ public:
+  Direct(Int images, const Axis& y, const Axis& x, Int channels, Int outputs, Int chunk_pixels)
+      : patches(images, y, x, channels, chunk_pixels), block(patches.max_pixels() * padded<S>(least(outputs, kPanel))) {}
+
+  void set_filters(const S* panel, Int) { filters = panel; }
+
+  void convolve(const S* source, S* output, Int pixel_step, Int width, Start<S> start, const Team& team) {
+    patches.for_chunks(source, team, [&](const auto& chunk) {
+      multiply(chunk.pixels, width, output + patches.first_pixel(chunk) * pixel_step, pixel_step, start);
+    });
+  }
+
+  void multiply(Int pixels, Int width, S* output, Offsets targets, Start<S> start = {}) const {
+    gemm<S>({pixels, width, patches.depth(), patches.data(), patches.pixel_offsets(), patches.tap_offsets(), filters,
+             padded<S>(width), output, targets, start});
+  }
+
+  void filter_grad(const S* source, const S* grad, Int pixel_step, Int width, S* panel, const Team& team) {
+    const Int step = padded<S>(width);
+    bool started = false;
+    patches.for_chunks(source, team, [&](const auto& chunk) {
+      copy_padded<S>(grad + patches.first_pixel(chunk) * pixel_step, pixel_step, block, step, chunk.pixels, width);
+      gemm<S>({patches.depth(), step, chunk.pixels, patches.data(), patches.tap_offsets(), patches.pixel_offsets(), block,
+               step, panel, step, Start<S>::adding(started)});
+      started = true;
+    });
+    if (!started) clear(panel, patches.depth() * step);
+  }
+
+  Patches<S> patches;
+
+ private:
+  Scratch<S> block;
+  const S* filters = nullptr;
+};
 
 // The input pixels first, first + stride, ... of one axis get their gradient from a convolution of the output's
 // gradient, with a stride of 1, by the kernel's taps tap, tap - tap_step, ...
@@ -39,7 +78,7 @@ class TaskConv2d {
     N = x.size = x.count = 1;
   }
 
-  double work() const { return 1.0 * T * (N * y.count * x.count + 8) * taps * C * vectors<S>(O); }
+  double work() const { return 1.0 * T * (pixels() + 8) * taps * C * vectors<S>(O); }
 
   void run(const Team& team) const {
     const Tensor* inputs = call.inputs;
@@ -61,21 +100,33 @@ class TaskConv2d {
   // Chunks small enough that every thread has some.
   Int chunk_pixels(const Team& all) const { return least(kChunkPixels, most(24, pixels() * T / all.size)); }
 
-  void forward(const Tensor& images, const Tensor& weight, const Tensor& bias, bool add, const Team& all) const {
-    Patches<S> patches(N, y, x, C, chunk_pixels(all));
-    Scratch<S> panel(patches.depth() * padded<S>(least(O, kPanel)));
-    const S* packed = nullptr;
+  // Calls body(method) with the faster way to do a convolution.
+  template <class F>
+  void with_method(const Axis& down, const Axis& across, Int channels, Int outputs, const Team& all, F body) const {
+    if (Winograd<S>::pays(N, down, across, channels, outputs)) body(Winograd<S>(N, down, across, channels, outputs));
+    else body(Direct<S>(N, down, across, channels, outputs, chunk_pixels(all)));
+  }
+
+  // Calls body(t, team, first, width, panel) for each task and panel of output channels.
+  template <class F>
+  void for_panels(Int depth, Int outputs, const Team& all, F body) const {
+    Scratch<S> panel(depth * padded<S>(least(outputs, kPanel)));
     all.for_tasks(T, [&](Int t, const Team& team) {
-      for (Int first = 0; first < O; first += kPanel) {
-        const Int width = least(kPanel, O - first);
-        const S* filters = at<S>(weight, t);
-        if (filters != packed || O > kPanel) pack_panel<S>(packed = filters, taps, O, C, first, width, panel);
+      for (Int first = 0; first < outputs; first += kPanel) body(t, team, first, least(kPanel, outputs - first), panel.data());
+    });
+  }
+
+  void forward(const Tensor& images, const Tensor& weight, const Tensor& bias, bool add, const Team& all) const {
+    with_method(y, x, C, O, all, [&](auto&& method) {
+      const S* packed = nullptr;  // filters that the tasks share are packed once
+      for_panels(taps * C, O, all, [&](Int t, const Team& team, Int first, Int width, S* panel) {
+        if (packed != at<S>(weight, t) || O > kPanel) {
+          pack_panel<S>(packed = at<S>(weight, t), taps, O, C, first, width, panel);
+          method.set_filters(panel, width);
+        }
         const auto start = add ? Start<S>::adding(true) : Start<S>::by_column(at<S>(bias, t, first));
-        patches.for_chunks(at<S>(images, t), team, [&](const auto& chunk) {
-          gemm<S>({chunk.pixels, width, patches.depth(), patches.data(), patches.pixel_offsets(), patches.tap_offsets(),
-                   panel, padded<S>(width), at<S>(call.output, t, patches.first_pixel(chunk) * O + first), O, start});
-        });
-      }
+        method.convolve(at<S>(images, t), at<S>(call.output, t, first), O, width, start, team);
+      });
     });
   }
 
@@ -85,53 +136,57 @@ class TaskConv2d {
   }
 
   void input_grad(const Tensor& weight, const Team& all) const {
-    for (Int i = 0; i < least(y.step, y.size); ++i)
-      for (Int j = 0; j < least(x.step, x.size); ++j) input_grad(weight, Phase(y, i), Phase(x, j), all);
+    if (y.step > 1 || x.step > 1) {
+      for (Int i = 0; i < least(y.step, y.size); ++i)
+        for (Int j = 0; j < least(x.step, x.size); ++j) strided_input_grad(weight, Phase(y, i), Phase(x, j), all);
+      return;
+    }
+    const Phase down(y, 0), across(x, 0);
+    with_method(down.axis, across.axis, O, C, all, [&](auto&& method) {
+      const S* packed = nullptr;
+      for_panels(taps * O, C, all, [&](Int t, const Team& team, Int first, Int width, S* panel) {
+        if (packed != at<S>(weight, t) || C > kPanel) {
+          pack_reversed(packed = at<S>(weight, t), down, across, first, width, panel);
+          method.set_filters(panel, width);
+        }
+        method.convolve(at<S>(call.grad, t), at<S>(call.input_grads[kX], t, first), C, width, {}, team);
+      });
+    });
   }
 
-  void input_grad(const Tensor& weight, const Phase& down, const Phase& across, const Team& all) const {
-    Patches<S> patches(N, down.axis, across.axis, O, chunk_pixels(all));
-    Scratch<S> panel(patches.depth() * padded<S>(least(C, kPanel)));
-    Scratch<Int> targets(patches.max_pixels());
+  void strided_input_grad(const Tensor& weight, const Phase& down, const Phase& across, const Team& all) const {
+    Direct<S> direct(N, down.axis, across.axis, O, C, chunk_pixels(all));
+    Scratch<Int> targets(direct.patches.max_pixels());
     for (Int pixel = 0, columns = across.axis.count, lines = down.axis.count; pixel < targets.size(); ++pixel) {
       const Int line = pixel / columns / lines * y.size + pixel / columns % lines * y.step;
       targets[pixel] = (line * x.size + pixel % columns * x.step) * C;
     }
-    all.for_tasks(T, [&](Int t, const Team& team) {
-      for (Int first = 0; first < C; first += kPanel) {
-        const Int width = least(kPanel, C - first), step = padded<S>(width);
-        for (Int i = 0; i < down.axis.taps; ++i)
-          for (Int j = 0; j < across.axis.taps; ++j) {
-            const Int tap = (down.tap - i * down.tap_step) * x.taps + across.tap - j * across.tap_step;
-            copy_padded<S>(at<S>(weight, t, tap * O * C + first), C, panel + (i * across.axis.taps + j) * O * step, step, O, width);
-          }
-        patches.for_chunks(at<S>(call.grad, t), team, [&](const auto& chunk) {
-          const Int corner = (chunk.image * y.size + down.first + chunk.line * y.step) * x.size + across.first;
-          gemm<S>({chunk.pixels, width, patches.depth(), patches.data(), patches.pixel_offsets(), patches.tap_offsets(),
-                   panel, step, at<S>(call.input_grads[kX], t, corner * C + first), targets.data()});
-        });
-      }
+    for_panels(direct.patches.depth(), C, all, [&](Int t, const Team& team, Int first, Int width, S* panel) {
+      pack_reversed(at<S>(weight, t), down, across, first, width, panel);
+      direct.set_filters(panel, width);
+      direct.patches.for_chunks(at<S>(call.grad, t), team, [&](const auto& chunk) {
+        const Int corner = (chunk.image * y.size + down.first + chunk.line * y.step) * x.size + across.first;
+        direct.multiply(chunk.pixels, width, at<S>(call.input_grads[kX], t, corner * C + first), targets.data());
+      });
     });
   }
 
-  void weight_grad(const Tensor& images, const Team& all) const {
-    Patches<S> patches(N, y, x, C, chunk_pixels(all));
-    const Int widest = padded<S>(least(O, kPanel));
-    Scratch<S> panel(patches.depth() * widest), grad(patches.max_pixels() * widest);
-    all.for_tasks(T, [&](Int t, const Team& team) {
-      for (Int first = 0; first < O; first += kPanel) {
-        const Int width = least(kPanel, O - first), step = padded<S>(width);
-        bool started = false;
-        patches.for_chunks(at<S>(images, t), team, [&](const auto& chunk) {
-          copy_padded<S>(at<S>(call.grad, t, patches.first_pixel(chunk) * O + first), O, grad, step, chunk.pixels, width);
-          gemm<S>({patches.depth(), step, chunk.pixels, patches.data(), patches.tap_offsets(), patches.pixel_offsets(),
-                   grad, step, panel, step, Start<S>::adding(started)});
-          started = true;
-        });
-        if (!started) panel.zero();
-        team.sum<S>(panel, patches.depth() * step);
-        unpack_panel<S>(panel, taps, O, C, first, width, at<S>(call.input_grads[kWeight], t), team);
+  // The panel of a phase's taps, from the outputs to `width` input channels.
+  void pack_reversed(const S* filters, const Phase& down, const Phase& across, Int first, Int width, S* panel) const {
+    for (Int i = 0; i < down.axis.taps; ++i)
+      for (Int j = 0; j < across.axis.taps; ++j, panel += O * padded<S>(width)) {
+        const Int tap = (down.tap - i * down.tap_step) * x.taps + across.tap - j * across.tap_step;
+        copy_padded<S>(filters + tap * O * C + first, C, panel, padded<S>(width), O, width);
       }
+  }
+
+  void weight_grad(const Tensor& images, const Team& all) const {
+    with_method(y, x, C, O, all, [&](auto&& method) {
+      for_panels(taps * C, O, all, [&](Int t, const Team& team, Int first, Int width, S* panel) {
+        method.filter_grad(at<S>(images, t), at<S>(call.grad, t, first), O, width, panel, team);
+        team.sum(panel, taps * C * padded<S>(width));
+        unpack_panel<S>(panel, taps, O, C, first, width, at<S>(call.input_grads[kWeight], t), team);
+      });
     });
   }
 

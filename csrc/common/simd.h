@@ -168,11 +168,12 @@ constexpr double kLn2 = 0.693147180559945309417, kLog2E = 1.44269504088896340736
 
 constexpr double exp2_coefficient(int power) { return power ? exp2_coefficient(power - 1) * kLn2 / power : 1; }
 
+// Two terms at a time, which halves the chain of dependent operations.
 template <int kPower, int kDegree, class V>
-DCN_INLINE V exp2_series(V r) {
-  constexpr auto coefficient = static_cast<Lane<V>>(exp2_coefficient(kPower));
-  if constexpr (kPower == kDegree) return splat(coefficient);
-  else return exp2_series<kPower + 1, kDegree>(r) * r + coefficient;
+DCN_INLINE V exp2_series(V r, V square) {
+  constexpr Lane<V> even = exp2_coefficient(kPower), odd = exp2_coefficient(kPower + 1);
+  if constexpr (kPower == kDegree) return splat(even);
+  else return exp2_series<kPower + 2, kDegree>(r, square) * square + (odd * r + even);
 }
 
 // 2**x for x <= 0. It stops far below rounding error, and far above the denormals that are slow to multiply.
@@ -184,8 +185,8 @@ DCN_INLINE V exp2(V x) {
   // Adding this rounds to an integer, and leaves that integer's biased exponent in the low bits.
   constexpr S magic = 1.5 * (Int{1} << mantissa) + (single ? 127 : 1023);
   x = larger(splat<S>(single ? -80 : -300), x);
-  const V shifted = x + magic;
-  return exp2_series<0, single ? 6 : 13>(x - (shifted - magic)) * (V)((Mask<V>)shifted << mantissa);
+  const V shifted = x + magic, r = x - (shifted - magic);
+  return exp2_series<0, single ? 6 : 14>(r, r * r) * (V)((Mask<V>)shifted << mantissa);
 }
 
 }  // namespace dcn::DCN_ISA

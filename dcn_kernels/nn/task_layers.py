@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import torch
 import torch.nn.functional as fn
 from torch import Tensor, nn
 
+from dcn_kernels import backends
 from dcn_kernels.nn.functional import Convolution, as_rows, linear
-from dcn_kernels.nn.scope import current_scope
+from dcn_kernels.nn.scope import TaskScope, current_scope
 
 
 class TaskLinear(nn.Linear):
@@ -27,11 +29,26 @@ class TaskConv2d(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         scope = current_scope()
         if not scope.adapts(self.weight, self.bias):
-            return super().forward(input)
+            if not self._beats_torch(input):
+                return super().forward(input)
+            scope = TaskScope(1, 1, contiguous=input.is_contiguous())
         _check_channels(self, input, "H", "W")
         conv = Convolution.of(self)
         return scope.returned(
             conv.apply(conv.images(scope, input), scope.value(self.weight), scope.optional(self.bias))
+        )
+
+    def _beats_torch(self, x: Tensor) -> bool:
+        """Whether the C++ kernel is faster even with one set of filters, which it is where it uses Winograd's method."""
+        return (
+            (self.kernel_size, self.stride, self.dilation, self.groups) == ((3, 3), (1, 1), (1, 1), 1)
+            and min(self.in_channels, self.out_channels) >= 32
+            and x.dim() == 4
+            and min(x.shape[2:]) >= 6
+            and len(x) * x.shape[2] * x.shape[3] >= 1024
+            and x.dtype in (torch.float32, torch.float64)
+            and backends.choose(x) == "cpu"
+            and not torch.is_autocast_enabled("cpu")
         )
 
 

@@ -96,6 +96,10 @@ def large_case(name, tasks):
             lambda *tensors: dk.task_conv2d(*tensors, padding=1),
             [randn(tasks, 2, 67, 19, 17), randn(tasks, 70, 67, 3, 3), randn(tasks, 70)],
         ),
+        "winograd": lambda: (
+            lambda *tensors: dk.task_conv2d(*tensors, padding=(0, 3)),
+            [randn(tasks, 3, 64, 14, 9), randn(tasks, 64, 64, 3, 3), randn(tasks, 64)],
+        ),
         "strided_conv": lambda: (lambda x, w: dk.task_conv2d(x, w, None, 2, 2), [images, randn(tasks, 9, 2, 5, 3)]),
         "task_linear": lambda: (dk.task_linear, [randn(tasks, 300, 70), randn(tasks, 130, 70), randn(tasks, 130)]),
         "task_norm": lambda: (
@@ -118,7 +122,7 @@ def large_case(name, tasks):
     return Case(function, inputs)
 
 
-LARGE = [*MAKERS, "shared_decoder_mix", "pointwise_route", "strided_conv", "pooled_norm"]
+LARGE = [*MAKERS, "shared_decoder_mix", "pointwise_route", "winograd", "strided_conv", "pooled_norm"]
 
 
 @pytest.mark.parametrize("name", LARGE)
