@@ -21,7 +21,16 @@ from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("csrc")
-FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno", "-Wall", "-Wno-psabi"]
+FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-Wall",
+    "-Wno-psabi",
+]
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     FLAGS.append("-DDCN_X86")
@@ -39,21 +48,33 @@ class BuildWithNinja(build_ext):
         self.folder.mkdir(parents=True, exist_ok=True)
         self.cxx = from_environment("CXX", "c++")
         if not self.compiles("#include <string_view>\n#include <Python.h>\n__attribute__((used)) int x;", []):
-            self.warn("found no C++17 compiler (GCC or Clang) with Python's headers: installing without the C++ kernels")
+            self.warn(
+                "found no C++17 compiler (GCC or Clang) with Python's headers: installing without the C++ kernels"
+            )
             self.extensions = []
         super().run()
 
     def compiles(self, program: str, flags: list[str]) -> bool:
         probe = self.folder / "probe.cpp"
         probe.write_text(program + "\nint main() {}\n")
-        command = [*self.cxx, "-std=c++17", f"-I{sysconfig.get_path('include')}", *flags, probe, "-o", probe.with_suffix("")]
+        command = [
+            *self.cxx,
+            "-std=c++17",
+            f"-I{sysconfig.get_path('include')}",
+            *flags,
+            probe,
+            "-o",
+            probe.with_suffix(""),
+        ]
         try:
             return subprocess.run(command, capture_output=True).returncode == 0
         except OSError:
             return False
 
     def build_extension(self, extension: Extension) -> None:
-        threads = ["-fopenmp"] if self.compiles("#include <omp.h>\nint n = omp_get_max_threads();", ["-fopenmp"]) else []
+        threads = (
+            ["-fopenmp"] if self.compiles("#include <omp.h>\nint n = omp_get_max_threads();", ["-fopenmp"]) else []
+        )
         compiler = [*self.cxx, *FLAGS, *threads, *from_environment("CXXFLAGS")]
         linker = [*self.cxx, "-shared", *threads, *from_environment("LDFLAGS")]
         if sys.platform == "darwin":
@@ -71,13 +92,16 @@ class BuildWithNinja(build_ext):
             script.rule("compile", command, depfile="$out.d", deps="gcc")
             script.rule("link", f"{ninja.escape(shlex.join(linker))} $in -o $out")
             for target, (source, flags) in objects.items():
-                script.build(target, "compile", str(source.resolve()), variables={"flags": ninja.escape(shlex.join(flags))})
+                script.build(
+                    target, "compile", str(source.resolve()), variables={"flags": ninja.escape(shlex.join(flags))}
+                )
             script.build("native.so", "link", list(objects))
         jobs = os.environ.get("MAX_JOBS", str(os.cpu_count() or 1))
         subprocess.run([shutil.which("ninja") or Path(ninja.BIN_DIR, "ninja"), "-j", jobs], cwd=self.folder, check=True)
 
         target = Path(self.get_ext_fullpath(extension.name))
         target.parent.mkdir(parents=True, exist_ok=True)
+        target.unlink(missing_ok=True)  # writing over it would crash a process that has it loaded
         shutil.copy(self.folder / "native.so", target)
 
 

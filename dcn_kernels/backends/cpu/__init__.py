@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch  # before the extension, so that both use torch's OpenMP threads
@@ -16,6 +17,11 @@ try:
     native: Any = importlib.import_module(f"{__name__}._native")
 except ModuleNotFoundError:
     _problem = "the C++ extension was not built; install a C++17 compiler (GCC or Clang), then reinstall dcn-kernels"
+    if (Path(__file__).parents[3] / "csrc").is_dir():
+        _problem = (
+            "the C++ extension was not built in the source tree that Python imported; "
+            "run from another folder, or run `pip install -e .` there with a C++17 compiler"
+        )
 except ImportError as error:
     _problem = f"the C++ extension failed to load: {error}"
 

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*.* csrc/common/*)
+
+.PHONY: demo test test-slow lint asan bench gpu-check
+
+# Meta-train on the sinusoid for about a minute, in a new folder under runs/.
+demo: $(VENV)/installed
+	$(BIN)/dcn train sinusoid --steps 8000 --out runs/demo-$$(date +%Y%m%d-%H%M%S)
+
+test: $(VENV)/dev
+	$(BIN)/pytest
+
+# Installs from a wheel and from git, and tensors of more than 2**31 elements.
+test-slow: $(VENV)/dev
+	$(BIN)/pytest -m slow
+
+lint: $(VENV)/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The C++ kernels' tests under AddressSanitizer, with GCC. torch leaks on purpose, so leaks are not reported.
+asan: $(VENV)/dev
+	CXXFLAGS="-O1 -g1 -fsanitize=address" LDFLAGS="-fsanitize=address" \
+		$(BIN)/python setup.py -q build --build-base build/asan --build-lib build/asan/lib
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/asan/lib $(BIN)/pytest --capture=sys tests/dcn_kernels/cpu
+
+bench: $(VENV)/dev
+	$(BIN)/python -m bench $(ARGS)
+
+# Uses the Python on the PATH, and installs nothing.
+gpu-check:
+	PYTHON=$(PYTHON) bash scripts/gpu_check.sh
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/pip install -e .
+	touch $@
+
+$(VENV)/dev: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/pip install -e ".[dev]"
+	touch $@ $(VENV)/installed

@@ -1,0 +1,113 @@
+import copy
+
+import pytest
+import torch
+
+import dcn_kernels as dk
+from dcn_kernels.graphs import replay
+from dcn_meta.models import LearnerSpec, build_learner
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+SPECS = {
+    "sinusoid": LearnerSpec("dcn", "sinusoid", (1,), 1, inner_steps=2, inner_lr=0.003, rates="log"),
+    "maml": LearnerSpec("maml", "sinusoid", (1,), 1, inner_lr=0.01, inner_clip=1.0),
+    "images": LearnerSpec("dcn", "conv4", (1, 28, 28), 2, inner_decay=0.4, rates="learned"),
+    "sampled weights": LearnerSpec("lgm", "mlp", (2,), 2),
+}
+
+
+def episodes(spec, device):
+    labels = torch.arange(2).repeat(2, 1)
+    return [
+        tensor.to(device)
+        for _ in range(2)
+        for tensor in (torch.rand(2, 2, *spec.input_shape), labels if spec.outputs > 1 else torch.rand(2, 2, 1))
+    ]
+
+
+def descent(learner):
+    parameters = list(learner.parameters())
+
+    def step(*batch):
+        loss = learner.meta_loss(*batch)
+        grads = torch.autograd.grad(loss, parameters)
+        with torch.no_grad():
+            torch._foreach_add_(parameters, grads, alpha=-1e-3)
+        return loss.detach()
+
+    return step
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", SPECS)
+def test_captured_training_equals_plain_training(name, device):
+    plain = build_learner(SPECS[name]).to(device)
+    plain.meta_loss(*episodes(SPECS[name], device))
+    fast = copy.deepcopy(plain)
+    steps = descent(plain), dk.capture(descent(fast))
+    exact = {"rtol": 0, "atol": 0} if device == "cpu" else {"rtol": 1e-3, "atol": 1e-4}
+    for index in range(6):
+        batch, losses = episodes(SPECS[name], device), []
+        for step in steps:
+            torch.manual_seed(index)
+            losses.append(step(*batch))
+        torch.testing.assert_close(*losses, **exact)
+    assert steps[1].active
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict(), **exact)
+
+
+def changed_constant(x):
+    return torch.tensor([1.0, 2.0, 3.0]).add_(x)
+
+
+def changed_zeros(x):
+    return torch.zeros(3).add_(x).unsqueeze_(0).mul_(2).t_() + x
+
+
+def several_outputs(x):
+    values, order = x.sort()
+    return values[order] + torch.var_mean(x)[0]
+
+
+@pytest.mark.parametrize(
+    "step", [changed_constant, changed_zeros, several_outputs, lambda x: x[1:], lambda x: x.double()]
+)
+def test_replay_is_faithful(step):
+    captured = dk.capture(step)
+    for x in torch.randn(5, 3):
+        assert torch.equal(captured(x), step(x))
+    assert captured.active
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: x * x.sum().item(),
+        lambda x: x * x.tolist()[0],
+        lambda x: torch.from_numpy(x.numpy() + 1),
+        lambda x: x + 1 if x[0] > 0 else x - 1,
+        lambda x: x[x > 0],
+    ],
+)
+def test_a_step_that_reads_values_keeps_running_as_it_is(step):
+    captured = dk.capture(step)
+    for x in torch.randn(8, 3):
+        assert torch.equal(captured(x), step(x))
+    assert not captured.active
+
+
+def test_a_large_step_keeps_running_as_it_is(monkeypatch):
+    monkeypatch.setattr(replay, "MAX_BYTES", 100)
+    captured = dk.capture(torch.exp)
+    for x in torch.randn(4, 100):
+        assert torch.equal(captured(x), x.exp())
+    assert not captured.active
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_each_call_runs_once_whatever_its_shape(device):
+    total = torch.zeros((), device=device)
+    captured = dk.capture(lambda x: total.add_(x.sum()))
+    for size in (2, 2, 2, 2, 5, 2, 2):
+        captured(torch.ones(size, device=device))
+    assert total == 17
