@@ -60,8 +60,10 @@ _ROWS: list[tuple[dict[str, str | Container[Any]], Values]] = [
     }),
     ({"recipe": "paper", "data": "miniimagenet", "method": GRADIENT_METHODS}, {
         "steps": 40_000, "snapshots": 20, "optimizer.weight_decay": 1.5e-4,
-        "learner.inner_steps": 3, "learner.inner_decay": 0.004, "learner.inner_clip": 1.0,
         "schedule.stages": 4, "schedule.cycles_from": 0.5, "schedule.cycles": 10,
+    }),
+    ({"recipe": "paper", "data": "miniimagenet", "method": ("dcn", "leo")}, {
+        "learner.inner_steps": 3, "learner.inner_decay": 0.004, "learner.inner_clip": 1.0,
     }),
     ({"recipe": "paper", "method": _METRIC_METHODS}, {"learner.learned_temperature": False}),
     ({"recipe": "paper", "data": _PHOTOS, "method": "maml", "network": "conv4"}, _MAML_ON_PHOTOS),
