@@ -1,0 +1,73 @@
+"""The pytest plugin that gives the suite its cases and keeps what it measures."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import pytest
+import torch
+
+from bench.case import Case
+from bench.report.results import Results, record_id
+from bench.report.units import megabytes, seconds
+
+_BUDGETS = {"peak": 0.5, "op": 0.08, "layer": 0.1, "train": 0.6, "eval": 0.2}  # seconds of timed rounds for each side
+
+
+class Session:
+    def __init__(self, cases: list[Case], device: torch.device, compile: bool, results: Results) -> None:
+        self._cases, self._device, self._compile, self._results = cases, device, compile, results
+        self._measured: dict[str, Any] = {}
+
+    @pytest.fixture
+    def device(self) -> torch.device:
+        return self._device
+
+    @pytest.fixture
+    def budget(self, case: Case) -> float:
+        return _BUDGETS[case.part]
+
+    @pytest.fixture
+    def result(self) -> dict[str, Any]:
+        self._measured = {}
+        return self._measured
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        timed = metafunc.function.__name__ == "test_time"
+        pairs = [
+            pytest.param(case, side, id=f"{case.id}-{side}")
+            for case in self._cases
+            for side in (case.sides if timed else case.memory)
+            if self._compile or side != "compiled"
+        ]
+        metafunc.parametrize(("case", "side"), pairs)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: Any, call: pytest.CallInfo) -> Iterator[None]:
+        report: Any = yield
+        if call.when != "call":
+            return report  # type: ignore[return-value]
+        name = record_id(item.originalname.removeprefix("test_"), *map(item.callspec.params.get, ("case", "side")))
+        if call.excinfo is None:
+            record = self._measured
+            shown = seconds(record["seconds"]) if "seconds" in record else megabytes(record["bytes"])
+        else:
+            first_line = str(call.excinfo.value).strip().partition("\n")[0]
+            record = {"skipped": first_line} if report.skipped else {"failed": f"{call.excinfo.typename}: {first_line}"}
+            shown = f"skipped: {first_line}" if report.skipped else f"FAILED\n{report.longreprtext}"
+        print(f"{name:<60} {shown}", flush=True)
+        self._results.add(name, {**record, "wall": round(call.duration, 2), "date": time.strftime("%Y-%m-%d")})
+        return report  # type: ignore[return-value]
+
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str]:
+        return report.outcome if report.when == "call" or report.failed else "", "", ""  # no progress letters
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            print(report.longreprtext)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_benchmark_group_stats(self) -> list[object]:
+        return []  # the report has the tables

@@ -1,0 +1,92 @@
+"""The pytest-benchmark suite. `python -m bench` runs it under `session.Session`, which gives its parameters."""
+
+from __future__ import annotations
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pytest
+import torch
+
+from bench import memory
+from bench.case import Answer, Case, Run, Unavailable, check, reference_answer
+
+_SLOW = 0.25  # seconds a call, past which the call that sizes the rounds counts as one
+_expected: dict[Case, Answer] = {}
+
+
+@contextmanager
+def _skipping() -> Iterator[None]:
+    try:
+        yield
+    except Unavailable as error:
+        pytest.skip(str(error))
+    except ModuleNotFoundError as error:
+        pytest.skip(f"{error.name} is not installed")
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    previous, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = previous
+
+
+def _checked(case: Case, side: str, device: torch.device) -> tuple[Run, float]:
+    """The side, warm and ready to time, and its error."""
+    build = case.sides[side].build
+    if case.part == "peak":
+        return build(device), 0.0
+    with _without_tf32():
+        run = build(device)
+        answer = run.answer()
+        if case not in _expected:
+            _expected.clear()
+            _expected[case] = answer if side == "reference" else reference_answer(case, device)
+    error = check(answer, _expected[case], case.tolerance)
+    if device.type == "cuda":  # timed under torch's defaults, which let cuDNN use TF32
+        run = build(device)
+        run.answer()
+    return run, error
+
+
+def _waiting(call: Callable[[], object], device: torch.device) -> Callable[[], object]:
+    return call if device.type == "cpu" else lambda: (call(), torch.cuda.synchronize(device))
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def _least_rounds(once: float) -> int:
+    """Many short calls, so that a stall of the machine cannot move their median, and few long ones."""
+    return next((rounds for limit, rounds in ((0.01, 25), (0.1, 7), (_SLOW, 3), (1, 2), (3, 1)) if once <= limit), 0)
+
+
+def test_time(benchmark: Any, case: Case, side: str, device: torch.device, budget: float, result: dict) -> None:
+    with _skipping(), case.sides[side].setting(device):
+        run, result["error"] = _checked(case, side, device)
+        call = _waiting(run.call, device)
+        gc.collect(1)
+        once = _seconds(call)
+        times = [once] if once > _SLOW else []
+        if not times:
+            once = min(once, _seconds(call))
+        if rounds := _least_rounds(once):
+            benchmark.pedantic(call, rounds=max(rounds, int(budget / once)))
+            times += benchmark.stats.stats.data
+    result.update(seconds=statistics.median_low(times), best=min(times), rounds=len(times))
+
+
+def test_memory(case: Case, side: str, device: torch.device, result: dict) -> None:
+    _expected.clear()
+    with _skipping():
+        result["bytes"] = memory.peak_bytes(case, side, device)
