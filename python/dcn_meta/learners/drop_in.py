@@ -1,4 +1,4 @@
-"""What MAML and DCN need to adapt a network whose `forward` they did not write."""
+"""What MAML, DCN and LEO need to adapt a network whose `forward` they did not write."""
 
 from __future__ import annotations
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
-from dcn_kernels.nn import TaskScope
+from dcn_kernels.nn import TaskScope, task_batched
 from dcn_meta.learners.context import encode, generated_layers
-from dcn_meta.learners.inner_loop import Adapted, InnerLoopLearner, InnerOptions
+from dcn_meta.learners.drop_in import DropInLearner
+from dcn_meta.learners.inner_loop import Adapted, InnerOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +22,7 @@ class Encoded(Adapted):
     initial: Tensor
 
 
-class LEO(InnerLoopLearner):
+class LEO(DropInLearner):
     """Latent embedding optimisation (Rusu et al., 2019), in the form that the DCN paper compares with.
 
     Each generated layer of `net` starts from a code that its own encoder draws for the task. The inner loop adapts
@@ -47,6 +48,7 @@ class LEO(InnerLoopLearner):
         drift_weight: float = 1e-8,
         **options: Unpack[InnerOptions],
     ) -> None:
+        net = task_batched(net)
         layers = {f"{name}.code": layer for name, layer in generated_layers(net).items()}
         if len(encoders) != len(layers):
             raise ValueError(f"the network has {len(layers)} generated layers, but there are {len(encoders)} encoders")

@@ -10,6 +10,7 @@ from typing import ClassVar
 import torch
 import torch.nn.functional as fn
 from torch import Tensor, nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from dcn_kernels.nn import TaskScope, Weights
 from dcn_meta.learners.base import Learner, Loss, State, check_support
@@ -62,7 +63,9 @@ class MetricLearner(Learner[State], ABC):
                 f"got {support_y.dtype} {list(support_y.shape)}"
             )
         ways = self.ways if self.training else None
-        if ways is None or support_y.is_cpu:
+        if ways is not None and (not support_y.is_cpu or is_in_torch_dispatch_mode()):  # as when it is captured
+            torch._assert_async(((support_y >= 0) & (support_y < ways)).all(), f"labels must be from 0 to {ways - 1}")
+        else:
             least, most = map(int, support_y.long().aminmax())
             ways = ways or most + 1
             if least < 0 or most >= ways:

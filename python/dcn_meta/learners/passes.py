@@ -25,7 +25,7 @@ def has_task_norm(net: nn.Module) -> bool:
 def may_call_view(net: nn.Module) -> bool:
     """Whether `net` has a `forward` from elsewhere, which channels-last memory could break."""
     known = "torch.nn.", "dcn_kernels.", "dcn_meta."
-    return not all(type(module).forward.__module__.startswith(known) for module in net.modules())
+    return not all(str(type(module).forward.__module__).startswith(known) for module in net.modules())
 
 
 def join_samples(support: Tensor, queries: Tensor) -> Tensor:
