@@ -53,7 +53,6 @@ def choose(x: Tensor) -> str:
     return _choose(_selection.name, x.device.type, x.dtype)
 
 
-@torch.compiler.assume_constant_result
 def _choose(selected: str, device: str, dtype: torch.dtype) -> str:
     if selected == "auto":
         return _automatic(device, dtype)
@@ -62,6 +61,10 @@ def _choose(selected: str, device: str, dtype: torch.dtype) -> str:
     if selected == "triton" and (reason := fused("triton").refuses(device, dtype)):
         raise ValueError(f"the triton backend cannot take these tensors: {reason}")
     return selected
+
+
+# What `torch.compiler.assume_constant_result` does, without the second that it takes to import the compiler.
+_choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.cache

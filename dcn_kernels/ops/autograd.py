@@ -78,7 +78,15 @@ def _only_per_task(plan: Plan) -> bool:
     return all(own or not need for own, need in zip(plan.op.per_task, plan.needs, strict=False))
 
 
-class Forward(Function):
+class _Fused(Function):
+    @staticmethod
+    def jvp(ctx: Any, *_: Any) -> Any:
+        raise NotImplementedError(
+            f"the fused {ctx.plan.op.name} has only reverse mode; for forward mode, use_backend('reference')"
+        )
+
+
+class Forward(_Fused):
     """(plan, *inputs) -> (output, saved)"""
 
     @staticmethod
@@ -106,7 +114,7 @@ class Forward(Function):
         return _Batch(info.batch_size, in_dims[1:], inputs).map(Forward, plan, plan.op.per_task, True)
 
 
-class Backward(Function):
+class Backward(_Fused):
     """(plan, *inputs, grad, saved) -> the gradients of the inputs"""
 
     @staticmethod
@@ -133,7 +141,7 @@ class Backward(Function):
         return _Batch(info.batch_size, in_dims[1:], tensors).map(Backward, plan, per_task, _only_per_task(plan))
 
 
-class DoubleBackward(Function):
+class DoubleBackward(_Fused):
     """(plan, *inputs, grad, saved, *tangents) -> the gradients of the inputs and of grad"""
 
     @staticmethod
@@ -167,7 +175,7 @@ def _without_transforms(function: Any) -> Any:
         return output
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(function.backward)}
-    return type(f"Fused{function.__name__}", (Function,), methods)
+    return type(f"Fused{function.__name__}", (_Fused,), methods)
 
 
 _PLAIN = {function: _without_transforms(function) for function in (Forward, Backward, DoubleBackward)}

@@ -33,7 +33,9 @@ def run(op: Op, options: Options, **named: Tensor | None) -> tuple[Tensor, Any]:
 
 def _run(op: Op, options: Options, inputs: list[Any]) -> tuple[Tensor, Any]:
     first = inputs[0]
-    backend = backends.choose(first)
+    backend, compiling = backends.choose(first), torch.compiler.is_compiling()
+    if compiling and compiled.transformed():
+        backend = "reference"
     if first.shape[0] == 0:
         output, saved = op.allocate(inputs, options)
         return output + sum(x.sum() for x in inputs if x is not None), saved
@@ -44,7 +46,7 @@ def _run(op: Op, options: Options, inputs: list[Any]) -> tuple[Tensor, Any]:
     if backend == "reference":
         result = op.reference(*inputs, *options)
         return result if isinstance(result, tuple) else (result, None)
-    if torch.compiler.is_compiling():
+    if compiling:
         return compiled.run(op, backend, options, inputs)
     return autograd.apply(autograd.Forward, autograd.Plan(op, backend, options), *map(_laid_out, inputs, op.per_task))
 
