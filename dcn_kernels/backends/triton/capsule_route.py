@@ -168,7 +168,7 @@ def _weight_grad(
     for block in range(tl.cdiv(SIZES.channels, BLOCK_C)):
         channel, _, _, offset, mask = _weights(None, None, tap, state, block, SIZES, BLOCK_C)
         total = tl.zeros((state.shape[0], 1, BLOCK_C), tl.float32)
-        for iteration in tl.static_range(SIZES.iterations):
+        for iteration in range(SIZES.iterations):
             row, swept = wide(unit) * SIZES.iterations + iteration, mask & (iteration > 0)
             v, t_v, g, t_g = _recall(notes, row, state, SIZES, DUAL)
             summed, pulled = load(sums, row, offset, mask), load(pulls, row, offset, swept)

@@ -17,7 +17,7 @@ from dcn_kernels.backends.triton.launching import blocks, count_splits, fit, in_
 TILES = (
     {"BLOCK_M": 16, "BLOCK_G": 32, "BLOCK_I": 16},
     {"BLOCK_M": 64, "BLOCK_G": 64, "BLOCK_I": 16},
-    {"BLOCK_M": 64, "BLOCK_G": 64, "BLOCK_I": 32},
+    {"BLOCK_M": 64, "BLOCK_G": 64, "BLOCK_I": 32, "num_stages": 2},
 )
 
 

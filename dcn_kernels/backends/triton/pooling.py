@@ -76,14 +76,13 @@ def _by_cell(values):
 
 @triton.jit
 def weigh(values, y, exists, POOL: tl.constexpr):
-    """`values` times the derivative of the pool of `y`. As in torch, the first of equal maxima wins, and so does NaN."""
+    """`values` times the derivative of the pool of `y`. As in torch, NaN wins, or else the first maximum."""
     if POOL == MEAN_POOL:
         values *= 0.25
     elif POOL != NO_POOL:
         rank = _by_cell(tl.where(exists, tl.where(y == y, y, float("inf")), float("-inf")))
-        corner = tl.arange(0, 4)[None, :, None]
-        winner = tl.min(tl.where(rank == tl.max(rank, 1, keep_dims=True), corner, 4), 1, keep_dims=True)
-        values = tl.reshape(tl.where(corner == winner, _by_cell(values), 0.0), y.shape)
+        wins = tl.arange(0, 4)[None, :, None] == tl.argmax(rank, 1, tie_break_left=True)[:, None, :]
+        values = tl.reshape(tl.where(wins, _by_cell(values), 0.0), y.shape)
     return values
 
 

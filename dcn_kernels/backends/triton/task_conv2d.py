@@ -8,7 +8,7 @@ import triton.language as tl
 
 from dcn_kernels.backends.call import FORWARD, NO_POOL, Call
 from dcn_kernels.backends.triton import pooling
-from dcn_kernels.backends.triton.blocks import dot, fetch, load, peel, rectangle, span, store, wide
+from dcn_kernels.backends.triton.blocks import dot, fetch, load, peel, span, store, wide
 from dcn_kernels.backends.triton.launching import blocks, count_splits, fit, in_parts, precision, start
 from dcn_kernels.backends.triton.pooling import (
     activate,

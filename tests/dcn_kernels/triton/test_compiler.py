@@ -1,0 +1,56 @@
+"""Every kernel compiles, with every tile, for the GPUs that it will meet. No GPU is needed."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from support.triton_cases import IMAGES, MODELS
+from support.triton_compiler import launches_of, never_launched, precisions
+
+SHARED_MEMORY = 99 * 1024  # what a block may use on sm_86 and sm_89; sm_80 has 163 KiB, and sm_90 227 KiB
+CASES = (*MODELS, *IMAGES)
+PRODUCTS = ("grouped_linear", "decoder_mix", "task_conv2d", "task_linear", "conv_relu_pool")
+QUICK = {
+    *((name, "ieee", capability) for name in CASES for capability in (80, 90)),
+    *((name, "bfloat16", 90) for name in CASES if "dcn4" in name),
+    *((name, "tf32", 90) for name in ("decoder_mix dcn4", "decoder_mix one block wide", "task_conv2d dcn4")),
+    ("decoder_mix dcn4", "float16", 80),
+}
+EVERY = [
+    pytest.param(name, precision, capability, marks=[] if (name, precision, capability) in QUICK else pytest.mark.slow)
+    for name in CASES
+    for precision in ("ieee", "tf32", "bfloat16", "float16")
+    for capability in (80, 90)
+    if precision != "tf32" or name.startswith(PRODUCTS)
+]
+
+
+def test_the_cases_launch_every_kernel_with_every_tile(compiler):
+    assert compiler(never_launched) == []
+
+
+@pytest.mark.parametrize(("name", "precision", "capability"), EVERY)
+def test_compiles(compiler, name, precision, capability):
+    launches = compiler(launches_of, name, precision, capability)
+    assert launches
+    for launch in launches:
+        assert launch.shared <= SHARED_MEMORY, launch.kernel
+        assert not re.search(r"\b(atom|red)\.", launch.ptx), f"{launch.kernel} is not deterministic"
+        multiplies = name.startswith(PRODUCTS) and launch.kernel != "_add_parts"
+        assert bool(re.search(r"mma(\.sync|_async)", launch.ptx)) == (multiplies and precision != "ieee")
+
+
+def test_tf32_follows_each_of_torchs_switches(compiler):
+    assert compiler(precisions, False, False) == ["ieee", "ieee"]
+    assert compiler(precisions, True, False) == ["tf32", "ieee"]
+    assert compiler(precisions, False, True) == ["ieee", "tf32"]
+
+
+def test_without_a_gpu_or_the_interpreter_it_says_why():
+    code = "import dcn_kernels as dk; print(dk.backend_info()['triton'])"
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
+    result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)
+    assert re.match("missing: (torch sees no CUDA device|Triton, which comes with)", result.stdout)

@@ -1,0 +1,99 @@
+"""Every kernel against the reference in all three orders: on the GPU, or else in the interpreter."""
+
+import importlib
+import random
+from unittest import mock
+
+import pytest
+import torch
+
+import dcn_kernels as dk
+from support.devices import DEVICE, GPU
+from support.ops import AWKWARD, MAKERS, SMALL, assert_agree, make_case
+from support.triton_cases import (
+    block_case,
+    compare,
+    conv_case,
+    mix_case,
+    norm_case,
+    poisoned,
+    random_case,
+    route_case,
+    split_among,
+)
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+SEEDS = 2 if GPU else 6  # on a GPU, nearly every seed is a new compilation
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("name", MAKERS)
+def test_random_shapes_strides_and_missing_gradients(name, seed):
+    case = make_case(name, seed, AWKWARD[: 7 if name == "decoder_mix" and seed else None])
+    with split_among((None, 3, 1)[seed % 3]):
+        compare(case, seed=seed, strided=seed % 4 != 0, sparse=seed % 2 == 1)
+
+
+LARGER_THAN_A_TILE = {
+    "grouped_linear": lambda: random_case(dk.grouped_linear, (3, 2, 23, 35), (3, 13, 35)),
+    "decoder_mix": lambda: mix_case(1, 2, 66, 34, 65, 2),
+    "capsule_route": lambda: route_case((2, 2, 35, 5, 5), 2, 1),
+    "task_conv2d": lambda: conv_case((1, 3, 9, 9, 6), 66, 2, padding=1),
+    "task_norm": lambda: norm_case((1, 5, 17, 9, 9), samples=4, activation="elu", pool="max_ceil"),
+    "tile_norm": lambda: random_case(dk.tile_norm, (2, 2, 40, 55), (2,), (2,), size=(9, 130)),
+    "conv_relu_pool": lambda: block_case((2, 3, 4, 7, 9), 65, 3, pool="max"),
+}
+
+
+@pytest.mark.parametrize("name", LARGER_THAN_A_TILE)
+def test_several_blocks_on_every_axis(name):
+    torch.manual_seed(0)
+    with split_among(2):
+        compare(LARGER_THAN_A_TILE[name]())
+
+
+@pytest.mark.parametrize("name", ["decoder_mix", "capsule_route", "task_conv2d", "task_norm"])
+def test_every_tile(name):
+    torch.manual_seed(0)
+    case = route_case((1, 3, 5, 3, 2), 2, 1) if name == "capsule_route" else make_case(name, 0, SMALL)
+    module = importlib.import_module(f"dcn_kernels.backends.triton.{name}")
+    for tile in module.TILES:
+        with mock.patch.object(module, "TILES", (tile,)):
+            compare(case)
+
+
+@pytest.mark.parametrize("states", [1, 12])
+def test_the_fewest_and_the_most_states(states):
+    torch.manual_seed(0)
+    compare(route_case((2, 2, 3, 2, 2), states, 1))
+    case = random_case(dk.firing_strengths, (17, states if GPU else min(states, 7)))
+    case.inputs[0].sigmoid_().round_(decimals=1)  # with exact zeros and ones
+    compare(case)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", MAKERS)
+def test_half_precision_storage(name, dtype):
+    generator = torch.Generator().manual_seed(0)
+
+    def exact_in_both(*shape):
+        return torch.randn(shape, generator=generator).bfloat16().half().double()
+
+    case = MAKERS[name](random.Random(4), SMALL, exact_in_both)
+    if name == "task_norm":
+        del case.inputs[3:]  # given moments bypass the kernel's own
+    compare(case, dtype, 4 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize(
+    ("shape", "window"),
+    [((2, 3, 1, 9, 8), (3, 1, 1)), ((1, 2, 5, 9, 12), ((3, 4), (2, 1), (0, 2), (1, 2))), ((3, 5, 2, 4, 4), (1,))],
+)
+def test_patch_moments(shape, window, splits):
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0)) + 100
+    with dk.use_backend("triton"), split_among(splits), poisoned():
+        actual = dk.patch_moments(x.to(DEVICE), *window)
+    with dk.use_backend("reference"):
+        assert_agree([each.cpu().double() for each in actual], dk.patch_moments(x.double(), *window), 1e-5)
