@@ -33,7 +33,7 @@ bench: $(VENV)/dev
 
 # Uses the Python on the PATH, and installs nothing.
 gpu-check:
-	PYTHON=$(PYTHON) bash scripts/gpu_check.sh
+	PYTHON=$(PYTHON) bash scripts/gpu_check.sh $(or $(OUT),gpu-results)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

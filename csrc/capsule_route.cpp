@@ -4,52 +4,13 @@
 //   sums[n, c] = sum over the values u that the position's tap sees of u * softmax_n(u * a[n, c]),
 // so neither patches nor votes are stored. Channels lie in the vector lanes. Where there are few, several pixels share
 // a vector, and the small per-channel arrays repeat to match.
+#include "capsule_taps.h"
 #include "common/dual.h"
-#include "common/patches.h"
 
 namespace dcn::DCN_ISA {
 namespace {
 
-constexpr Int kBlockPixels = 256;  // summed in registers before they join the total
-
-// Which of one task's pixels each kernel position sees. Work is divided by input lines, so threads never share a pixel.
-class Taps {
- public:
-  explicit Taps(const Call& call)
-      : y(Axis::of(call.options + 1, 0, call.inputs[0].size[2])), x(Axis::of(call.options + 1, 1, call.inputs[0].size[3])),
-        pointwise(y.pointwise() && x.pointwise()), lines(call.inputs[0].size[1] * y.size * (pointwise ? x.size : 1)),
-        width(pointwise ? 1 : x.size), block(ceil_div(kBlockPixels, width)), seen(y.taps * y.size), columns(x.taps) {
-    for (Int tap = 0; tap < y.taps; ++tap)
-      for (Int j = 0; j < y.count; ++j)
-        if (const Int line = y.origin + j * y.step + tap * y.gap; line >= 0 && line < y.size) seen[tap * y.size + line] = true;
-    for (Int tap = 0; tap < x.taps; ++tap) {
-      const Int origin = x.origin + tap * x.gap, first = ceil_div(most(-origin, 0), x.step);
-      columns[tap] = {origin + first * x.step, least(x.count, ceil_div(most(x.size - origin, 0), x.step)) - first};
-    }
-  }
-
-  // Calls body(first pixel, count) for the runs of pixels, `x.step` apart, that position p sees in some lines.
-  template <class F>
-  DCN_INLINE void for_runs(Int p, Range part, F body) const {
-    const bool* visible = seen + p / x.taps * y.size;
-    const Run run = pointwise ? Run{0, part.end - part.begin} : columns[p % x.taps];
-    for (Int line = part.begin, row = line % y.size; line < (pointwise ? part.begin + 1 : part.end); ++line) {
-      if (visible[row]) body(line * width + run.first, run.count);
-      if (++row == y.size) row = 0;
-    }
-  }
-
-  const Axis y, x;
-  const bool pointwise;  // then every pixel is a line, and a block of them is one run
-  const Int lines, width, block;
-
- private:
-  struct Run {
-    Int first, count;
-  };
-  Zeros<bool> seen;
-  Scratch<Run> columns;
-};
+constexpr int kMildSpread = 16;  // e**16 is far from overflow, and 16 * epsilon is little rounding
 
 // The squash v = s * factor(|s|^2), with twice the slope of that factor.
 template <class D>
@@ -86,6 +47,7 @@ class CapsuleRoute {
 
   void run(const Team& all) {
     all.for_tasks(call.inputs[0].size[0], [&](Int t, const Team& team) {
+      find_largest(t, team);
       forward(t, team);
       if (call.input_grads[0].data || call.input_grads[1].data) backward(t, team);
     });
@@ -104,6 +66,18 @@ class CapsuleRoute {
     Number<S, kDual> sum{};
     for (Int i = 0; i < fold; ++i) sum += element(array, i * C + c);
     return sum;
+  }
+
+  // Sets `largest` to the largest magnitude in this member's share of the task.
+  void find_largest(Int t, const Team& team) {
+    const Range mine = team.share(taps.lines);
+    const S* x = at<S>(call.inputs[0], t);
+    V high{}, low{};
+    for (Int i = mine.begin * taps.width * C, end = mine.end * taps.width * C; i < end; i += kLanes<S>)
+      high = larger(high, load(x + i, end - i)), low = smaller(low, load(x + i, end - i));
+    high = larger(high, -low);
+    largest = 0;
+    for (Int i = 0; i < kLanes<S>; ++i) largest = high[i] > largest ? high[i] : largest;
   }
 
   // Sets sums, s and v for every iteration. A plain backward reads the sums that the forward saved.
@@ -128,7 +102,8 @@ class CapsuleRoute {
       }
     }
     S* output = at<S>(call.output, t);
-    for (Int i = 0; i < P * F && output && team.leads(); ++i) output[i] = result((v[(iterations - 1) * P * F + i] + 1.0) * 0.5);
+    for (Int i = 0; i < P * F && output && team.leads(); ++i)
+      output[i] = result((v[(iterations - 1) * P * F + i] + 1.0) * 0.5);
   }
 
   void exchange_saved(Int t, Int k, const Team& team) {
@@ -170,7 +145,8 @@ class CapsuleRoute {
       if (team.leads()) add_to_dweight(v + (k - 1) * P * F, dlogits);
       project(dlogits, dv);
     }
-    if (call.input_grads[0].data) for_strips(team, [&](Int p, Int strip, Range part) { add_uniform(t, p, strip, part); });
+    if (call.input_grads[0].data)
+      for_strips(team, [&](Int p, Int strip, Range part) { add_uniform(t, p, strip, part); });
   }
 
   // into[p, n, c] = weight[p, n, c] * factors[p, n]
@@ -216,7 +192,8 @@ class CapsuleRoute {
   // softmax_n(u * a[n]) for one position and strip.
   struct Softmax {
     N a[kRoom];
-    V top, bottom;
+    V top, bottom, gaps[kRoom];
+    bool mild;  // whether the logits lie so close that they can be taken from the first, and not from the largest
     const Int F;
 
     DCN_INLINE Softmax(const CapsuleRoute& route, Int p, Int strip) : F(route.states()) {
@@ -225,14 +202,24 @@ class CapsuleRoute {
         a[n] = route.logits[route.index(p, n, strip)];
         top = larger(top, value(a[n]));
         bottom = smaller(bottom, value(a[n]));
+        gaps[n] = (value(a[n]) - value(a[0])) * S(kLog2E);
       }
+      const V excess = larger(V{}, (top - bottom) * route.largest - kMildSpread);
+      mild = zero_lanes(excess) == zero_lanes(V{});
     }
 
     DCN_INLINE void operator()(N u, N (&coupling)[kRoom]) const {
       const Int F = kStates ? kStates : this->F;
-      const V peak = value(u) > V{} ? top : bottom, scaled = value(u) * S(kLog2E);
-      V powers[kRoom], sum{};
-      for (Int n = 0; n < F; ++n) sum += powers[n] = exp2(scaled * (value(a[n]) - peak));
+      V powers[kRoom];
+      if (mild) {
+        powers[0] = splat<S>(1);
+        for (Int n = 1; n < F; ++n) powers[n] = exp2_in_range(value(u) * gaps[n]);
+      } else {
+        const V peak = value(u) > V{} ? top : bottom, scaled = value(u) * S(kLog2E);
+        for (Int n = 0; n < F; ++n) powers[n] = exp2(scaled * (value(a[n]) - peak));
+      }
+      V sum = powers[0];
+      for (Int n = 1; n < F; ++n) sum += powers[n];
       const V inverse = 1 / sum;
       if constexpr (kDual) {
         V mean{};
@@ -240,8 +227,7 @@ class CapsuleRoute {
           coupling[n] = {powers[n] * inverse, result(u * a[n])};
           mean += coupling[n].value * coupling[n].tangent;
         }
-        for (Int n = 0; n < F; ++n)
-          coupling[n].tangent = coupling[n].value * (coupling[n].tangent - mean);
+        for (Int n = 0; n < F; ++n) coupling[n].tangent = coupling[n].value * (coupling[n].tangent - mean);
       } else {
         for (Int n = 0; n < F; ++n) coupling[n] = powers[n] * inverse;
       }
@@ -304,6 +290,7 @@ class CapsuleRoute {
   const Int C, P, iterations, fold /* pixels in a vector */, strips /* vectors in a pixel */, size;
   Zeros<N> weight, dweight, sums, dsums, logits, dlogits;  // [P, F, strips]; sums has that for each iteration
   Scratch<D> s, v, dv;
+  S largest = 0;
 };
 
 template <class S, bool kDual>
@@ -312,9 +299,9 @@ void run(const Call& call) {
   const double work = 16.0 * x[0] * x[1] * x[2] * x[3] * vectors<S>(x[4]) * weight[1] * weight[2] * call.options[0];
   parallel(call, work, [&](const Team& team) {
     if constexpr (sizeof(S) == 4) switch (weight[2]) {
-      case 2: return CapsuleRoute<S, kDual, 2>(call).run(team);
-      case 3: return CapsuleRoute<S, kDual, 3>(call).run(team);
-    }
+        case 2: return CapsuleRoute<S, kDual, 2>(call).run(team);
+        case 3: return CapsuleRoute<S, kDual, 3>(call).run(team);
+      }
     weight[2] == 4 ? CapsuleRoute<S, kDual, 4>(call).run(team) : CapsuleRoute<S, kDual, 0>(call).run(team);
   });
 }

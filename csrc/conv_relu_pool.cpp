@@ -1,6 +1,6 @@
 // x [T, N, H, W, C], weight [T, kh, kw, O, C], bias [T, O] -> pool(relu(convolution)) [T, N, H', W', O].
-// The convolution's output exists only a few lines at a time, in L1. x gets no gradient, and with the masks fixed the op
-// is linear in the rest, so its double backward is only the output's tangent.
+// The convolution's output exists only a few lines at a time, in L1. x gets no gradient, and with the masks fixed the
+// op is linear in the rest, so its double backward is only the output's tangent.
 #include "common/patches.h"
 #include "common/pool.h"
 
@@ -31,7 +31,8 @@ class ConvReluPool {
       width = least(kPanel, O - first), step = padded<S>(width);
       pack_panel<S>(at<S>(call.inputs[kWeight], t), taps, O, C, first, width, panel);
       other_panel.zero();
-      if (const S* tangent = at<S>(call.tangents[kWeight], t)) pack_panel<S>(tangent, taps, O, C, first, width, other_panel);
+      if (const S* tangent = at<S>(call.tangents[kWeight], t))
+        pack_panel<S>(tangent, taps, O, C, first, width, other_panel);
       patches.for_chunks(at<S>(call.inputs[kX], t), team, [&](const Chunk& chunk) {
         convolve(chunk, panel, at<S>(call.inputs[kBias], t, first), z);
         if (kDual) convolve(chunk, other_panel, at<S>(call.tangents[kBias], t, first), z_tangent);
@@ -40,18 +41,21 @@ class ConvReluPool {
       });
       if (call.order != kBackward) continue;
       team.sum<S>(other_panel, (K + 1) * step);
-      if (S* dweight = at<S>(call.input_grads[kWeight], t)) unpack_panel<S>(other_panel, taps, O, C, first, width, dweight, team);
-      if (S* dbias = at<S>(call.input_grads[kBias], t, first); dbias && team.leads()) copy(other_panel + K * step, dbias, width);
+      if (S* dweight = at<S>(call.input_grads[kWeight], t))
+        unpack_panel<S>(other_panel, taps, O, C, first, width, dweight, team);
+      if (S* dbias = at<S>(call.input_grads[kBias], t, first); dbias && team.leads())
+        copy(other_panel + K * step, dbias, width);
     }
   }
 
  private:
   void convolve(const Chunk& chunk, const S* filters, const S* bias, S* into) const {
-    gemm<S>({chunk.pixels, width, K, patches.data(), patches.pixel_offsets(), patches.tap_offsets(), filters, step, into,
-             step, Start<S>::by_column(bias)});
+    gemm<S>({chunk.pixels, width, K, patches.data(), patches.pixel_offsets(), patches.tap_offsets(), filters, step,
+             into, step, Start<S>::by_column(bias)});
   }
 
-  // Calls body(offsets in z, offset in the task's output or -1, channel, activations, shares) for each vector of a window.
+  // Calls body(offsets in z, offset in the task's output or -1, channel, activations, shares) for each vector of a
+  // window.
   template <Pool kPool, class F>
   DCN_INLINE void for_windows(const Chunk& chunk, F body) const {
     const Int step = this->step, width = this->width, image_pixels = chunk.lines * x.count;
@@ -60,14 +64,16 @@ class ConvReluPool {
       const Int shift = n * image_pixels - chunk.line * x.count;
       const Int out_shift = (chunk.image + n) * windows.out_height * windows.out_width;
       for (Int line = chunk.line / 2; 2 * line < chunk.line + chunk.lines; ++line)
-        windows.for_line(line, [&](const Int (&pixels)[4], Int out) DCN_LAMBDA {
+        windows.for_line(line, [&](const Int(&pixels)[4], Int out) DCN_LAMBDA {
           for (Int o = 0; o < width; o += kLanes<S>) {
             Int offsets[4];
             Activated<Number<V, kDual>> inputs[4];
             V shares[4];
-            DCN_UNROLL for (int i = 0; i < 4; ++i) {
+            DCN_UNROLL
+            for (int i = 0; i < 4; ++i) {
               offsets[i] = (pixels[i] + shift) * step + o;
-              if constexpr (kDual) inputs[i] = activate(kRelu, Dual<V>{load(z + offsets[i]), load(z_tangent + offsets[i])});
+              if constexpr (kDual)
+                inputs[i] = activate(kRelu, Dual<V>{load(z + offsets[i]), load(z_tangent + offsets[i])});
               else inputs[i] = activate(kRelu, load(z + offsets[i]));
             }
             pool_shares(kPool, inputs, shares);
@@ -94,14 +100,16 @@ class ConvReluPool {
     for_windows<kPool>(chunk, [&, width = width](auto& offsets, Int out, Int o, auto& inputs, auto& shares) DCN_LAMBDA {
       const V upstream = out < 0 ? V{} : load(grad + out, width - o);
       V sum{};
-      DCN_UNROLL for (int i = 3; i >= 0; --i) {
+      DCN_UNROLL
+      for (int i = 3; i >= 0; --i) {
         const V own = upstream * shares[i] * inputs[i].slope;
         store(dz + offsets[i], own);
         sum += own;
       }
       store(dbias + o, load(dbias + o) + sum);
     });
-    gemm<S>({K, step, chunk.pixels, patches.data(), patches.tap_offsets(), patches.pixel_offsets(), dz, step, part, step});
+    gemm<S>(
+        {K, step, chunk.pixels, patches.data(), patches.tap_offsets(), patches.pixel_offsets(), dz, step, part, step});
     for (Int i = 0; i < (K + 1) * step; i += kLanes<S>) store(other_panel + i, load(other_panel + i) + load(part + i));
   }
 

@@ -1,28 +1,32 @@
 // hidden [T, P, G, I], weight [M, S, I], bias [S], choice [T, P, S] -> [T, P, M*G].
 //
 // The heads' outputs z = softshrink(weight . hidden + bias) exist only a few rows (m, s) at a time, in L1, with the
-// groups in the vector lanes. Each derivative computes them again. With the mask z != 0 fixed, the op is multilinear:
-//   dz = grad * choice * mask      dhidden = weight' dz      dweight = dz hidden      dchoice = sum of grad * z
-// and the double backward is the product rule on those.
+// groups in the vector lanes. Each derivative computes them again, for its mask z != 0.
+//
+// With that mask fixed the op is multilinear. Were it all ones, the choice could merge the S heads into one before any
+// product with the hidden codes. It nearly is, so the derivatives do just that, at 1/S of the cost, and then take off
+// the terms of the few entries that the softshrink zeroed. If those are the majority, they add up the others instead.
 #include "common/gemm.h"
 #include "common/team.h"
+#include "decoder_mask.h"
 
 namespace dcn::DCN_ISA {
 namespace {
 
 enum { kHidden, kWeight, kBias, kChoice };
 
-constexpr Int kBlockBytes = 12 << 10, kSharedBytes = 8 << 20;
+constexpr Int kBlockBytes = 16 << 10, kSharedBytes = 8 << 20;
 
 template <class S>
 class DecoderMix {
   using V = Vec<S>;
   static constexpr Int lanes = kLanes<S>;
 
-  // One hidden code or its tangent, in the two layouts that the products read.
+  // One hidden code or its tangent, in the layouts that the products read.
   struct Code {
     Scratch<S> by_width, by_group;  // [I, Gp] and [G, Ip]
-    Code(Int G, Int I) : by_width(I * padded<S>(G)), by_group(G * padded<S>(I)) {}
+    Scratch<S> projected;           // grad . code, [M, Ip]
+    Code(Int M, Int G, Int I) : by_width(I * padded<S>(G)), by_group(G * padded<S>(I)), projected(M * padded<S>(I)) {}
   };
 
  public:
@@ -30,17 +34,16 @@ class DecoderMix {
       : call(call), T(call.inputs[kHidden].size[0]), P(call.inputs[kHidden].size[1]), G(call.inputs[kHidden].size[2]),
         I(call.inputs[kHidden].size[3]), M(call.inputs[kWeight].size[0]), H(call.inputs[kWeight].size[1]),
         Gp(padded<S>(G)), Ip(padded<S>(I)), block(least(M, most(1, kBlockBytes / (H * Gp * sizeof(S))))),
-        dual(call.order == kDoubleBackward),
+        rows(call.order == kForward ? 0 : M * H),
         shared(T > 1 && call.inputs[kHidden].stride == 0 && M * H * Gp * Int{sizeof(S)} <= kSharedBytes),
-        moves(call.tangents[kHidden].data || call.tangents[kWeight].data || call.tangents[kBias].data),
-        weight(at<S>(call.inputs[kWeight])), weight_tangent(at<S>(call.tangents[kWeight])),
-        hidden(G, I), hidden_tangent(G, I), bias(M * H), bias_tangent(dual ? M * H : 0),
-        z((shared ? M : block) * H * Gp), z_tangent(moves ? block * H * Gp : 0), dz(block * H * Gp), dhidden(I * Gp),
-        dweight(wants(kWeight) ? M * H * Ip : 0), dbias(H), item_dbias(H), dchoice(H) {
-    for (Int m = 0; m < M; ++m) {
-      copy(at<S>(call.inputs[kBias]), bias + m * H, H);
-      if (call.tangents[kBias].data) copy(at<S>(call.tangents[kBias]), bias_tangent + m * H, H);
-    }
+        hidden(M, G, I), hidden_tangent(M, G, I), exceptions(rows, G), owners(rows), bias(block * H),
+        z((shared ? M : block) * H * Gp), weight(rows * Ip), weight_tangent(moves(kWeight) ? rows * Ip : 0),
+        merged(M * Ip), dhidden(G * Ip), dweight(wants(kWeight) ? rows * Ip : 0), dbias(H), loose(H), dchoice(H) {
+    for (Int m = 0; m < block; ++m) copy(at<S>(call.inputs[kBias]), bias + m * H, H);
+    for (Int m = 0, row = 0; row < rows; ++m)
+      for (Int s = 0; s < H; ++s) owners[row++] = {m * G, s};
+    copy_padded<S>(at<S>(call.inputs[kWeight]), I, weight, Ip, rows, I);
+    if (moves(kWeight)) copy_padded<S>(at<S>(call.tangents[kWeight]), I, weight_tangent, Ip, rows, I);
   }
 
   void run(const Team& team) {
@@ -48,144 +51,216 @@ class DecoderMix {
     for (Int item = mine.begin; item < mine.end; ++item) {
       // Tasks that share their hidden codes come one after another, and reuse z.
       const Int t = shared ? item % T : item / P, p = shared ? item / T : item % P;
-      mix(t, p, !shared || t == 0 || item == mine.begin);
+      choice = at<S>(call.inputs[kChoice], t, p * H), choice_tangent = at<S>(call.tangents[kChoice], t, p * H);
+      grad = at<S>(call.grad, t, p * M * G), output = at<S>(call.output, t, p * M * G);
+      through_heads(t, p, !shared || t == 0 || item == mine.begin);
+      if (call.order != kForward) through_mask(t, p);
     }
     if (wants(kWeight)) {
       team.sum<S>(dweight, dweight.size());
-      if (team.leads()) copy<S>(dweight, Ip, at<S>(call.input_grads[kWeight]), I, M * H, I);
+      if (team.leads()) copy<S>(dweight, Ip, at<S>(call.input_grads[kWeight]), I, rows, I);
     }
     if (wants(kBias)) {
-      team.sum<V>(dbias, H);
-      for (Int s = 0; s < H && team.leads(); ++s) at<S>(call.input_grads[kBias])[s] = sum_lanes(dbias[s]);
+      team.sum<double>(dbias, H);
+      for (Int s = 0; s < H && team.leads(); ++s) at<S>(call.input_grads[kBias])[s] = dbias[s];
     }
   }
 
  private:
   bool wants(int input) const { return call.input_grads[input].data; }
+  bool moves(int input) const { return call.tangents[input].data; }
 
   void read(const S* from, const Code& code) const {
     transpose<S>(from, I, code.by_width, Gp, G, I, true);
-    if (wants(kWeight)) copy_padded<S>(from, I, code.by_group, Ip, G, I);
+    if (call.order != kForward) copy_padded<S>(from, I, code.by_group, Ip, G, I);
   }
 
-  void mix(Int t, Int p, bool fresh) {
-    const S* code_tangent = at<S>(call.tangents[kHidden], t, p * G * I);
-    const S* choice = at<S>(call.inputs[kChoice], t, p * H);
-    const S* choice_tangent = at<S>(call.tangents[kChoice], t, p * H);
+  // The terms that need the values of z: the output, its tangent along the choice, and the gradient of the choice.
+  void through_heads(Int t, Int p, bool fresh) {
     if (fresh) read(at<S>(call.inputs[kHidden], t, p * G * I), hidden);
-    if (code_tangent) read(code_tangent, hidden_tangent);
-    if (call.order != kForward) dhidden.zero(), dchoice.zero(), item_dbias.zero();
-
+    const S* factors = call.order == kForward ? choice : choice_tangent;
+    if (output && !factors) clear(output, M * G);
+    dchoice.zero();
     for (Int m = 0; m < M; m += block) {
-      const Int count = least(block, M - m), rows = count * H;
+      const Int count = least(block, M - m);
       S* heads = z + (shared ? m * H * Gp : 0);
-      S* output = at<S>(call.output, t, (p * M + m) * G);
-      if (fresh) apply(weight, m, rows, hidden, heads, Start<S>::by_row(bias + m * H), call.options[0]);
-      if (call.order == kForward) {
-        combine(choice, heads, output, count, false);
-        continue;
+      if (fresh) {
+        gemm<S>({count * H, Gp, I, at<S>(call.inputs[kWeight], 0, m * H * I), I, 1, hidden.by_width, Gp, heads, Gp,
+                 Start<S>::by_row(bias), S(call.options[0])});
+        if (call.order != kForward) exceptions.note(heads, m * H, count * H);
       }
-      const S* grad = at<S>(call.grad, t, (p * M + m) * G);
-      if (!dual) {
-        spread<true>(grad, choice, heads, heads, count, true);
-        contract(m, rows, weight, &hidden);
-        continue;
-      }
-      if (moves) {
-        Start<S> start = Start<S>::by_row(bias_tangent + m * H);
-        if (code_tangent) apply(weight, m, rows, hidden_tangent, z_tangent, start), start = Start<S>::adding(true);
-        if (weight_tangent) apply(weight_tangent, m, rows, hidden, z_tangent, start);
-        else if (!code_tangent) apply(weight, m, rows, hidden, z_tangent, start, 0, 0);
-        spread<false>(grad, choice, heads, z_tangent, count, false);
-        contract(m, rows, weight_tangent, code_tangent ? &hidden_tangent : nullptr);
-        if (output) combine(choice, z_tangent, output, count, false);
-      }
-      if (choice_tangent) {
-        spread<true>(grad, choice_tangent, heads, heads, count, false);
-        contract(m, rows, weight, &hidden);
-        if (output) combine(choice_tangent, heads, output, count, moves);
-      }
+      for (Int g = 0; g < G && output && factors;)
+        g += G - g > 3 * lanes ? combine<4>(factors, heads, m, count, g) : combine<1>(factors, heads, m, count, g);
+      for (Int s = 0; s < H && call.order == kBackward && wants(kChoice);)
+        s += H - s >= 8   ? correlate<8>(heads, m, count, s)
+             : H - s >= 4 ? correlate<4>(heads, m, count, s)
+                          : correlate<1>(heads, m, count, s);
     }
-
-    if (wants(kHidden)) transpose<S>(dhidden, Gp, at<S>(call.input_grads[kHidden], t, p * G * I), I, I, G);
-    for (Int s = 0; s < H && wants(kChoice); ++s) at<S>(call.input_grads[kChoice], t, p * H)[s] = sum_lanes(dchoice[s]);
-    for (Int s = 0; s < H && wants(kBias); ++s) dbias[s] += item_dbias[s];
+    if (fresh && call.order != kForward) exceptions.list();
   }
 
-  // into = start + matrices . code, for the rows from (m, 0) on. A `depth` of 0 leaves only the start.
-  void apply(const S* matrices, Int m, Int rows, const Code& code, S* into, Start<S> start, S shrink = 0,
-             Int depth = -1) const {
-    gemm<S>({rows, Gp, depth < 0 ? I : depth, matrices + m * H * I, I, 1, code.by_width, Gp, into, Gp, start, shrink});
+  // output[m] = sum over s of factors[s] * heads[m, s], for kVectors vectors from group g on. Returns their width.
+  template <int kVectors>
+  Int combine(const S* factors, const S* heads, Int first, Int count, Int g) const {
+    for (Int m = 0; m < count; ++m) {
+      V sums[kVectors] = {};
+      for (Int s = 0; s < H; ++s) DCN_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[v] += factors[s] * load(heads + (m * H + s) * Gp + g + v * lanes);
+      S* into = output + (first + m) * G + g;
+      DCN_UNROLL
+      for (int v = 0; v < kVectors; ++v) store(into + v * lanes, sums[v], G - g - v * lanes);
+    }
+    return kVectors * lanes;
   }
 
-  // output[m] (+)= sum over s of choice[s] * heads[m, s]
-  void combine(const S* choice, const S* heads, S* output, Int count, bool add) const {
+  // dchoice[s] += grad . heads[:, s], for kHeads heads from s on. Returns their number.
+  template <int kHeads>
+  Int correlate(const S* heads, Int first, Int count, Int s) const {
+    V sums[kHeads] = {};
     for (Int m = 0; m < count; ++m)
       for (Int g = 0; g < G; g += lanes) {
-        const S* column = heads + m * H * Gp + g;
-        V even = add ? load(output + m * G + g, G - g) : V{}, odd{};
-        Int s = 0;
-        for (; s + 1 < H; s += 2) {
-          even += choice[s] * load(column + s * Gp);
-          odd += choice[s + 1] * load(column + (s + 1) * Gp);
-        }
-        if (s < H) even += choice[s] * load(column + s * Gp);
-        store(output + m * G + g, even + odd, G - g);
+        const V upstream = load(grad + (first + m) * G + g, G - g);
+        DCN_UNROLL
+        for (int i = 0; i < kHeads; ++i) sums[i] += upstream * load(heads + (m * H + s + i) * Gp + g);
+      }
+    DCN_UNROLL
+    for (int i = 0; i < kHeads; ++i) dchoice[s + i] += sums[i];
+    return kHeads;
+  }
+
+  // The terms that need only the mask. A double backward is the product rule on those of the backward.
+  void through_mask(Int t, Int p) {
+    const bool dual = call.order == kDoubleBackward;
+    if (moves(kHidden)) read(at<S>(call.tangents[kHidden], t, p * G * I), hidden_tangent);
+    const Code* code_tangent = moves(kHidden) ? &hidden_tangent : nullptr;
+    const S* matrices_tangent = moves(kWeight) ? weight_tangent.data() : nullptr;
+    const S* factors = dual ? choice_tangent : choice;
+    if (exceptions.merged && (wants(kWeight) || (dual && wants(kChoice)))) {
+      if (factors || matrices_tangent) project(hidden);
+      if (code_tangent) project(hidden_tangent);
+    }
+
+    dhidden.zero();
+    if (factors) contract(factors, weight, &hidden);
+    if (dual) contract(choice, matrices_tangent, code_tangent);
+    if (wants(kHidden)) copy<S>(dhidden, Ip, at<S>(call.input_grads[kHidden], t, p * G * I), I, G, I);
+
+    if ((factors && wants(kBias)) || moves(kBias)) sum_grad();
+    for (Int s = 0; s < H && factors && wants(kBias); ++s) dbias[s] += factors[s] * loose[s];
+    if (moves(kBias)) move_bias(at<S>(call.tangents[kBias]));
+    else loose.zero();
+    if (code_tangent) move_heads(weight, hidden_tangent);
+    if (matrices_tangent) move_heads(matrices_tangent, hidden);
+    for (Int s = 0; s < H && wants(kChoice); ++s)
+      at<S>(call.input_grads[kChoice], t, p * H)[s] = sum_lanes(dchoice[s]) + loose[s];
+  }
+
+  void project(const Code& code) const { gemm<S>({M, Ip, G, grad, G, 1, code.by_group, Ip, code.projected, Ip}); }
+
+  // merged[m] = sum over s of factors[s] * matrices[m, s]
+  void merge(const S* factors, const S* matrices) const {
+    for (Int m = 0; m < M; ++m)
+      for (Int i = 0; i < Ip; i += lanes) {
+        V sum{};
+        for (Int s = 0; s < H; ++s) sum += factors[s] * load(matrices + (m * H + s) * Ip + i);
+        store(merged + m * Ip + i, sum);
       }
   }
 
-  // dz = grad * choice * mask. With kPlain that is a term of dbias, and `values` is z, which adds to dchoice if asked.
-  // Otherwise `values` is the tangent of z before the softshrink: it is masked in place, and adds to dchoice.
-  template <bool kPlain>
-  void spread(const S* grad, const S* choice, const S* heads, S* values, Int count, bool to_choice) const {
-    Int s = 0;
-    for (; s + 4 <= H; s += 4) spread<kPlain, 4>(s, grad, choice, heads, values, count, to_choice);
-    for (; s < H; ++s) spread<kPlain, 1>(s, grad, choice, heads, values, count, to_choice);
+  // With dz = grad * factors * mask: dhidden += dz' matrices and dweight += dz code, for whichever are given.
+  void contract(const S* factors, const S* matrices, const Code* code) const {
+    if (!wants(kHidden)) matrices = nullptr;
+    if (!wants(kWeight)) code = nullptr;
+    if (!matrices && !code) return;
+    const Int Ip = this->Ip;
+    const S *grad = this->grad, *codes = code ? code->by_group.data() : nullptr;
+    S *dhidden = this->dhidden, *dweight = this->dweight;
+    if (matrices && exceptions.merged) {
+      merge(factors, matrices);
+      gemm<S>({G, Ip, M, grad, 1, G, merged, Ip, dhidden, Ip, Start<S>::adding(true)});
+    }
+    for (Int m = 0; m < M && code && exceptions.merged; ++m)
+      for (Int i = 0; i < Ip; i += lanes) {
+        const V projected = load(code->projected + m * Ip + i);
+        for (Int s = 0, at = m * H * Ip + i, heads = H; s < heads; ++s, at += Ip)
+          add(dweight + at, factors[s] * projected);
+      }
+    const S sign = exceptions.sign();
+    const Owner* owners = this->owners;
+    for (Int i = 0; i < Ip; i += lanes)
+      for (const auto [row, g] : exceptions) {
+        const V dz = splat(sign * factors[owners[row].head] * grad[owners[row].offset + g]);
+        if (matrices) add(dhidden + g * Ip + i, dz * load(matrices + row * Ip + i));
+        if (codes) add(dweight + row * Ip + i, dz * load(codes + g * Ip + i));
+      }
   }
 
-  // The same for kHeads heads from `first` on, whose sums then overlap in time.
-  template <bool kPlain, int kHeads>
-  void spread(Int first, const S* grad, const S* choice, const S* heads, S* values, Int count, bool to_choice) const {
-    const Int G = this->G, Gp = this->Gp, H = this->H;
-    S* dz = this->dz;
-    V weights[kHeads], choice_sums[kHeads] = {}, bias_sums[kHeads] = {};
-    for (int s = 0; s < kHeads; ++s) weights[s] = splat(choice[first + s]);
-    for (Int m = 0; m < count; ++m)
-      for (Int g = 0; g < G; g += lanes) {
-        const V upstream = load(grad + m * G + g, G - g);
-        DCN_UNROLL for (int s = 0; s < kHeads; ++s) {
-          const Int offset = (m * H + first + s) * Gp + g;
-          V head = load(heads + offset);
-          const Mask<V> passes = head != V{};
-          const V gated = passes ? upstream * weights[s] : V{};
-          store(dz + offset, gated);
-          if constexpr (kPlain) bias_sums[s] += gated;
-          else store(values + offset, head = passes ? load(values + offset) : V{});
-          choice_sums[s] += upstream * head;
-        }
-      }
-    for (int s = 0; s < kHeads; ++s) {
-      if (to_choice || !kPlain) dchoice[first + s] += choice_sums[s];
-      if (kPlain) item_dbias[first + s] += bias_sums[s];
+  static DCN_INLINE void add(S* to, V v) { store(to, load(to) + v); }
+
+  // loose[s] = the sum of grad where head s passes
+  void sum_grad() const {
+    V sums[4] = {};
+    for (Int i = 0, n = exceptions.merged ? M * G : 0; i < n; i += 4 * lanes) DCN_UNROLL
+    for (int v = 0; v < 4; ++v)
+      if (i + v * lanes < n) sums[v] += load(grad + i + v * lanes, n - i - v * lanes);
+    const S all = sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    loose.zero();
+    for (const auto [row, g] : exceptions) loose[owners[row].head] += grad[owners[row].offset + g];
+    for (Int s = 0; s < H; ++s) loose[s] = all + exceptions.sign() * loose[s];
+  }
+
+  // What the bias's tangent adds to the tangents of the output and, through `loose`, of dchoice.
+  void move_bias(const S* tangent) const {
+    S all = 0;
+    for (Int s = 0; s < H; ++s) all += choice[s] * tangent[s], loose[s] *= tangent[s];
+    if (!output) return;
+    for (Int i = 0; i < M * G && exceptions.merged; ++i) output[i] += all;
+    for (const auto [row, g] : exceptions)
+      output[owners[row].offset + g] += exceptions.sign() * choice[owners[row].head] * tangent[owners[row].head];
+  }
+
+  // The same for a tangent of z that is matrices . code.
+  void move_heads(const S* matrices, const Code& code) const {
+    if (exceptions.merged && output) {
+      merge(choice, matrices);
+      gemm<S>({M, G, I, merged, Ip, 1, code.by_width, Gp, output, G, Start<S>::adding(true)});
+    }
+    for (Int s = 0; s < H && exceptions.merged && wants(kChoice); ++s) {
+      V sum{};
+      for (Int m = 0; m < M; ++m)
+        for (Int i = 0; i < Ip; i += lanes)
+          sum += load(matrices + (m * H + s) * Ip + i) * load(code.projected + m * Ip + i);
+      dchoice[s] += sum;
+    }
+    const S sign = exceptions.sign();
+    for (const auto [row, g] : exceptions) {
+      V products = load(matrices + row * Ip) * load(code.by_group + g * Ip);
+      for (Int i = lanes; i < Ip; i += lanes)
+        products += load(matrices + row * Ip + i) * load(code.by_group + g * Ip + i);
+      const S tangent = sign * sum_lanes(products);
+      const auto [offset, s] = owners[row];
+      loose[s] += grad[offset + g] * tangent;
+      if (output) output[offset + g] += choice[s] * tangent;
     }
   }
 
-  // dhidden += matrices' dz and dweight += dz code, for whichever factors are given.
-  void contract(Int m, Int rows, const S* matrices, const Code* code) const {
-    const auto add = Start<S>::adding(true);
-    if (matrices && wants(kHidden)) gemm<S>({I, Gp, rows, matrices + m * H * I, 1, I, dz, Gp, dhidden, Gp, add});
-    if (code && wants(kWeight)) gemm<S>({rows, Ip, G, dz, Gp, 1, code->by_group, Ip, dweight + m * H * Ip, Ip, add});
-  }
+  struct Owner {
+    Int offset, head;  // of row (m, s): m * G and s
+  };
 
   const Call& call;
-  const Int T, P, G, I, M, H /* heads */, Gp, Ip, block /* matrices at a time */;
-  const bool dual, shared, moves /* whether z has a tangent */;
-  const S *weight, *weight_tangent;
+  const Int T, P, G, I, M, H /* heads */, Gp, Ip, block /* matrices at a time */, rows /* that a derivative needs */;
+  const bool shared;
   Code hidden, hidden_tangent;
-  Zeros<S> bias, bias_tangent;  // by row
-  Scratch<S> z, z_tangent, dz, dhidden;
+  Exceptions<S> exceptions;
+  Scratch<Owner> owners;
+  Scratch<S> bias /* by row */, z, weight, weight_tangent, merged, dhidden;
   Zeros<S> dweight;
-  Zeros<V> dbias, item_dbias, dchoice;
+  Zeros<double> dbias;
+  Zeros<S> loose;  // a sum for each head; at the end, the part of dchoice that is not in its vectors
+  Zeros<V> dchoice;
+  const S *choice = nullptr, *choice_tangent = nullptr, *grad = nullptr;  // of the current task and position
+  S* output = nullptr;
 };
 
 template <class S>

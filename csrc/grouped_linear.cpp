@@ -60,7 +60,8 @@ class GroupedLinear {
     Scratch<S> packed(M * O * Ip);
     copy_padded<S>(at<S>(weight), I, packed, Ip, M * O, I);
     for_blocks(call.input_grads[0], call.grad, [&](Int rows) {
-      gemm<S>({rows, I, M * O, at<S>(call.grad), y_rows, filters.data(), packed, Ip, at<S>(call.input_grads[0]), x_rows});
+      gemm<S>(
+          {rows, I, M * O, at<S>(call.grad), y_rows, filters.data(), packed, Ip, at<S>(call.input_grads[0]), x_rows});
     });
   }
 

@@ -42,7 +42,9 @@ constexpr Entry kEntries[] = {DCN_FOR_EACH_OP(DCN_ENTRY)};
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names{"baseline"};
 #ifdef DCN_X86
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return names;
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("bmi") ||
+      !__builtin_cpu_supports("bmi2"))
+    return names;
   names.push_back("avx2");
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
       __builtin_cpu_supports("avx512bw"))
@@ -125,7 +127,8 @@ PYBIND11_MODULE(_native, module) {
   module.attr("threaded") = false;
 #endif
   module.def("instruction_sets", &instruction_sets, "The instruction sets that this processor has, slowest first.");
-  module.def("instruction_set", [] { return instruction_sets()[selected]; }, "The instruction set in use.");
+  module.def(
+      "instruction_set", [] { return instruction_sets()[selected]; }, "The instruction set in use.");
   module.def("select_instruction_set", &select_instruction_set);
   py::class_<Launch>(module, "Launch")
       .def(py::init<std::string_view, int, const py::tuple&, const py::sequence&, py::handle, py::handle, py::handle,

@@ -1,5 +1,6 @@
 // x [T, N, H, W, C], weight [T, kh, kw, O, C], bias [T, O] -> [T, N, H', W', O].
-// It is bilinear, so three contractions give every order. Each runs on `Direct` or on `Winograd`, which share an interface.
+// It is bilinear, so three contractions give every order. Each runs on `Direct` or on `Winograd`, which share an
+// interface.
 #include "common/winograd.h"
 
 namespace dcn::DCN_ISA {
@@ -14,7 +15,8 @@ template <class S>
 class Direct {
  public:
   Direct(Int images, const Axis& y, const Axis& x, Int channels, Int outputs, Int chunk_pixels)
-      : patches(images, y, x, channels, chunk_pixels), block(patches.max_pixels() * padded<S>(least(outputs, kPanel))) {}
+      : patches(images, y, x, channels, chunk_pixels), block(patches.max_pixels() * padded<S>(least(outputs, kPanel))) {
+  }
 
   void set_filters(const S* panel, Int) { filters = panel; }
 
@@ -34,8 +36,8 @@ class Direct {
     bool started = false;
     patches.for_chunks(source, team, [&](const auto& chunk) {
       copy_padded<S>(grad + patches.first_pixel(chunk) * pixel_step, pixel_step, block, step, chunk.pixels, width);
-      gemm<S>({patches.depth(), step, chunk.pixels, patches.data(), patches.tap_offsets(), patches.pixel_offsets(), block,
-               step, panel, step, Start<S>::adding(started)});
+      gemm<S>({patches.depth(), step, chunk.pixels, patches.data(), patches.tap_offsets(), patches.pixel_offsets(),
+               block, step, panel, step, Start<S>::adding(started)});
       started = true;
     });
     if (!started) clear(panel, patches.depth() * step);
@@ -55,7 +57,8 @@ struct Phase {
   Int first, tap, tap_step;
 
   Phase(const Axis& forward, Int first)
-      : axis{forward.count, ceil_div(forward.size - first, forward.step), 1, 0, 0, 1}, first(first), tap(0), tap_step(1) {
+      : axis{forward.count, ceil_div(forward.size - first, forward.step), 1, 0, 0, 1}, first(first), tap(0),
+        tap_step(1) {
     for (Int k = forward.taps - 1; k >= 0; --k) {
       const Int distance = first - forward.origin - k * forward.gap;
       if (distance % forward.step) continue;
@@ -112,7 +115,8 @@ class TaskConv2d {
   void for_panels(Int depth, Int outputs, const Team& all, F body) const {
     Scratch<S> panel(depth * padded<S>(least(outputs, kPanel)));
     all.for_tasks(T, [&](Int t, const Team& team) {
-      for (Int first = 0; first < outputs; first += kPanel) body(t, team, first, least(kPanel, outputs - first), panel.data());
+      for (Int first = 0; first < outputs; first += kPanel)
+        body(t, team, first, least(kPanel, outputs - first), panel.data());
     });
   }
 
@@ -199,7 +203,8 @@ class TaskConv2d {
       for (Int block = mine.begin; block < mine.end; block += 64)
         for (Int o = 0; o < O; o += kLanes<S>) {
           Vec<S> sum{};
-          for (Int pixel = block; pixel < least(block + 64, mine.end); ++pixel) sum += load(grad + pixel * O + o, O - o);
+          for (Int pixel = block; pixel < least(block + 64, mine.end); ++pixel)
+            sum += load(grad + pixel * O + o, O - o);
           sums[o / kLanes<S>] += sum;
         }
       team.sum<Vec<S>>(sums, sums.size());

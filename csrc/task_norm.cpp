@@ -28,8 +28,9 @@ class TaskNorm {
       : call(call), samples(call.inputs[0].size[1]), area(call.inputs[0].size[2] * call.inputs[0].size[3]),
         C(call.inputs[0].size[4]), counted(Int(call.options[0]) * area), eps(call.options[1]),
         pool(static_cast<Pool>(static_cast<int>(call.options[3]))),
-        windows(pool, call.inputs[0].size[2], call.inputs[0].size[3]), fold(choose_fold()), strips(vectors<S>(fold * C)),
-        channels(strips), sums(2 * strips), block(2 * strips), weight(strips), variance(strips), inverse(strips), row(strips) {}
+        windows(pool, call.inputs[0].size[2], call.inputs[0].size[3]), fold(choose_fold()),
+        strips(vectors<S>(fold * C)), channels(strips), sums(2 * strips), block(2 * strips), weight(strips),
+        variance(strips), inverse(strips), row(strips) {}
 
   void run(Int t, const Team& team) {
     const Input<S, kDual> x(call, 0, t);
@@ -40,8 +41,11 @@ class TaskNorm {
 
     S* output = at<S>(call.output, t);
     if (output)
-      sweep(x, nullptr, team, [=](const Place& at, N y) DCN_LAMBDA { store(output + at.offset, result(y), at.lanes); }, Skip{});
-    S *dx = at<S>(call.input_grads[0], t), *dweight = at<S>(call.input_grads[1], t), *dbias = at<S>(call.input_grads[2], t);
+      sweep(
+          x, nullptr, team, [=](const Place& at, N y) DCN_LAMBDA { store(output + at.offset, result(y), at.lanes); },
+          Skip{});
+    S *dx = at<S>(call.input_grads[0], t), *dweight = at<S>(call.input_grads[1], t),
+      *dbias = at<S>(call.input_grads[2], t);
     const S* grad = at<S>(call.grad, t);
     if (dweight || dbias || (dx && counted)) {
       N* block = this->block;
@@ -81,14 +85,17 @@ class TaskNorm {
   // Enough pixels for whole vectors, and for several sums in flight, if there are many.
   Int choose_fold() const {
     Int fold = 1;
-    while (pool == kNoPool && (fold * C % lanes || fold * C < 4 * lanes) && fold * C < 16 * lanes && 16 * fold <= samples * area)
+    while (pool == kNoPool && (fold * C % lanes || fold * C < 4 * lanes) && fold * C < 16 * lanes &&
+           16 * fold <= samples * area)
       fold *= 2;
     return fold;
   }
 
   void repeat(const Input<S, kDual>& from, N* into) const {
-    if (fold == 1) for (Int i = 0; i < strips; ++i) into[i] = from(i * lanes, C - i * lanes);
-    else for (Int c = 0; c < fold * C; ++c) set_element(into, c, from[c % C]);
+    if (fold == 1)
+      for (Int i = 0; i < strips; ++i) into[i] = from(i * lanes, C - i * lanes);
+    else
+      for (Int c = 0; c < fold * C; ++c) set_element(into, c, from[c % C]);
   }
 
   // Calls body(place) on this member's share of the pixels from `begin` to `end`.
@@ -133,11 +140,13 @@ class TaskNorm {
       centred_sums(x, team);
       if constexpr (kDual)
         for (Int i = 0; i < strips; ++i)
-          channels[i].mean.tangent = sums[2 * i].tangent / S(counted), variance[i].tangent = sums[2 * i + 1].tangent / S(counted);
+          channels[i].mean.tangent = sums[2 * i].tangent / S(counted),
+          variance[i].tangent = sums[2 * i + 1].tangent / S(counted);
     }
     for (Int i = 0; i < strips; ++i) {
       V root = splat<S>(1);
-      for (Int lane = 0; lane < lanes && counted; ++lane) root[lane] = 1 / S(__builtin_sqrt(value(variance[i])[lane] + eps));
+      for (Int lane = 0; lane < lanes && counted; ++lane)
+        root[lane] = 1 / S(__builtin_sqrt(value(variance[i])[lane] + eps));
       inverse[i] = chain(variance[i], root, counted ? root * root * root * S(-0.5) : V{});
     }
   }
@@ -156,7 +165,8 @@ class TaskNorm {
     if (!counted) return team.leads() ? clear(saved, 2 * C) : void();
     sums.zero();
     for (Int i = 0; i < kPilots; ++i)
-      for (Int c = 0; c < C && team.leads(); c += lanes) sums[2 * (c / lanes)] += x(i * counted / kPilots * C + c, C - c);
+      for (Int c = 0; c < C && team.leads(); c += lanes)
+        sums[2 * (c / lanes)] += x(i * counted / kPilots * C + c, C - c);
     finish_sums(team);
     for (Int i = 0; i < strips; ++i) channels[i].mean = sums[2 * i] * (S(1) / kPilots);
     centred_sums(x, team);
@@ -186,7 +196,8 @@ class TaskNorm {
 
   // Calls on_output(place in the output, y) and on_input(place in x, x - mean, the gradient of z) all over the task.
   template <class Output, class Inputs>
-  __attribute__((noinline)) void sweep(const Input<S, kDual> x, const S* grad, const Team& team, Output on_output, Inputs on_input) {
+  __attribute__((noinline)) void sweep(const Input<S, kDual> x, const S* grad, const Team& team, Output on_output,
+                                       Inputs on_input) {
     constexpr bool backward = !std::is_same_v<Inputs, Skip>;
     const Channels* known = channels;
     if (pool == kNoPool) {
@@ -206,13 +217,14 @@ class TaskNorm {
     for (Int index = mine.begin; index < mine.end; ++index) {
       const Int n = index / windows.lines(), first = n * area, first_out = n * windows.out_height * windows.out_width;
       const bool in_moments = first < counted;
-      windows.for_line(index % windows.lines(), [&](const Int (&pixels)[4], Int out) DCN_LAMBDA {
+      windows.for_line(index % windows.lines(), [&](const Int(&pixels)[4], Int out) DCN_LAMBDA {
         for (Int c = 0, strip = 0; c < C; c += lanes, ++strip) {
           const Channels& own = known[strip];
           N centred[4];
           Activated<N> inputs[4];
           V shares[4];
-          DCN_UNROLL for (int i = 0; i < 4; ++i) {
+          DCN_UNROLL
+          for (int i = 0; i < 4; ++i) {
             centred[i] = x((first + pixels[i]) * C + c, C - c) - own.mean;
             inputs[i] = activate(kActivation, centred[i] * own.scale + own.bias);
           }
@@ -221,8 +233,10 @@ class TaskNorm {
           if (out >= 0) on_output(Place{offset, C - c, strip, in_moments}, pooled(inputs, shares));
           if constexpr (backward) {
             const V upstream = out < 0 ? V{} : load(grad + offset, C - c);
-            DCN_UNROLL for (int i = 3; i >= 0; --i)
-              on_input(Place{(first + pixels[i]) * C + c, C - c, strip, in_moments}, centred[i], inputs[i].slope * (upstream * shares[i]));
+            DCN_UNROLL
+            for (int i = 3; i >= 0; --i)
+              on_input(Place{(first + pixels[i]) * C + c, C - c, strip, in_moments}, centred[i],
+                       inputs[i].slope * (upstream * shares[i]));
           }
         }
       });

@@ -1,4 +1,5 @@
-// tiles [T, P, R, C], gain and shift [P] -> [T, P, rows, columns]: standardise each tile, scale and shift it, resize it.
+// tiles [T, P, R, C], gain and shift [P] -> [T, P, rows, columns]: standardise each tile, scale and shift it, resize
+// it.
 #include "common/dual.h"
 #include "common/team.h"
 
@@ -47,7 +48,8 @@ class Resize {
           store(to + low * width + c, load(to + low * width + c, n) + grad * lower, n);
           store(to + high * width + c, load(to + high * width + c, n) + grad * upper, n);
         } else {
-          store(to + target * width + c, load(from + low * width + c, n) * lower + load(from + high * width + c, n) * upper, n);
+          store(to + target * width + c,
+                load(from + low * width + c, n) * lower + load(from + high * width + c, n) * upper, n);
         }
       }
     }
@@ -67,9 +69,10 @@ DCN_INLINE auto sum_over(Int n, F term) {
     const Int end = least(first + block, n);
     N sums[4] = {};
     Int i = first;
-    for (; i + 4 * lanes <= end; i += 4 * lanes)
-      DCN_UNROLL for (int j = 0; j < 4; ++j) sums[j] += term(i + j * lanes, lanes);
-    for (; i < end; i += lanes) sums[0] += linear(term(i, end - i), [&](auto part) DCN_LAMBDA { return keep_first(part, end - i); });
+    for (; i + 4 * lanes <= end; i += 4 * lanes) DCN_UNROLL
+    for (int j = 0; j < 4; ++j) sums[j] += term(i + j * lanes, lanes);
+    for (; i < end; i += lanes)
+      sums[0] += linear(term(i, end - i), [&](auto part) DCN_LAMBDA { return keep_first(part, end - i); });
     all += cast<double>(total((sums[0] + sums[1]) + (sums[2] + sums[3])));
   }
   return all;
@@ -88,10 +91,13 @@ void run(const Call& call) {
     for (Int item = mine.begin; item < mine.end; ++item) {
       const Int t = item / P, p = item % P;
       const Input<S, kDual> x(call, 0, t, p * n);
-      const auto spread = [](auto scalar) DCN_LAMBDA { return linear(scalar, [](double part) DCN_LAMBDA { return splat<S>(part); }); };
+      const auto spread = [](auto scalar) DCN_LAMBDA {
+        return linear(scalar, [](double part) DCN_LAMBDA { return splat<S>(part); });
+      };
       const auto mean = spread(sum_over<S>(n, x) * (1.0 / n));
       const auto centred = [=](Int i, Int lanes) DCN_LAMBDA { return x(i, lanes) - mean; };
-      const auto squares = sum_over<S>(n, [=](Int i, Int lanes) DCN_LAMBDA { return centred(i, lanes) * centred(i, lanes); });
+      const auto squares =
+          sum_over<S>(n, [=](Int i, Int lanes) DCN_LAMBDA { return centred(i, lanes) * centred(i, lanes); });
       const auto inverse = reciprocal(square_root(squares * (1.0 / n) + call.options[2]));
       const auto factor = inverse * cast<double>(gain[p]);
       const auto scale = spread(factor);
@@ -106,7 +112,8 @@ void run(const Call& call) {
       if (!grad) continue;
       if (resize.needed) resize.adjoint(grad, tile), grad = tile;
       const double plain = sum_over<S>(n, [=](Int i, Int lanes) DCN_LAMBDA { return load(grad + i, lanes); });
-      const auto along = inverse * sum_over<S>(n, [=](Int i, Int lanes) DCN_LAMBDA { return centred(i, lanes) * load(grad + i, lanes); });
+      const auto along = inverse * sum_over<S>(n, [=](Int i, Int lanes)
+                                                      DCN_LAMBDA { return centred(i, lanes) * load(grad + i, lanes); });
       sums[p] += result(along);
       sums[P + p] += plain;
       if (S* dx = at<S>(call.input_grads[0], t, p * n)) {
@@ -119,7 +126,8 @@ void run(const Call& call) {
     if (!call.input_grads[1].data && !call.input_grads[2].data) return;
     team.sum<double>(sums, 2 * P);
     for (int input = 1; input < 3 && team.leads(); ++input)
-      for (Int p = 0; p < P && call.input_grads[input].data; ++p) at<S>(call.input_grads[input])[p] = sums[(input - 1) * P + p];
+      for (Int p = 0; p < P && call.input_grads[input].data; ++p)
+        at<S>(call.input_grads[input])[p] = sums[(input - 1) * P + p];
   });
 }
 

@@ -14,55 +14,77 @@ struct Dual {
 template <class T, bool kDual>
 using Number = std::conditional_t<kDual, Dual<T>, T>;
 
-#define DCN_DUAL_OPERATOR(op, both, left, right)                                                     \
-  template <class A, class B>                                                                        \
-  DCN_INLINE auto operator op(Dual<A> a, Dual<B> b) -> Dual<decltype(a.value op b.value)> {          \
-    return {a.value op b.value, both};                                                               \
-  }                                                                                                  \
-  template <class A, class B>                                                                        \
-  DCN_INLINE auto operator op(Dual<A> a, B b) -> Dual<decltype(a.value op b)> {                      \
-    return {a.value op b, left};                                                                     \
-  }                                                                                                  \
-  template <class A, class B>                                                                        \
-  DCN_INLINE auto operator op(A a, Dual<B> b) -> Dual<decltype(a op b.value)> {                      \
-    return {a op b.value, right};                                                                    \
+#define DCN_DUAL_OPERATOR(op, both, left, right)                                          \
+  template <class A, class B>                                                             \
+  DCN_INLINE auto operator op(Dual<A> a, Dual<B> b)->Dual<decltype(a.value op b.value)> { \
+    return {a.value op b.value, both};                                                    \
+  }                                                                                       \
+  template <class A, class B>                                                             \
+  DCN_INLINE auto operator op(Dual<A> a, B b)->Dual<decltype(a.value op b)> {             \
+    return {a.value op b, left};                                                          \
+  }                                                                                       \
+  template <class A, class B>                                                             \
+  DCN_INLINE auto operator op(A a, Dual<B> b)->Dual<decltype(a op b.value)> {             \
+    return {a op b.value, right};                                                         \
   }
 DCN_DUAL_OPERATOR(+, a.tangent + b.tangent, a.tangent, b.tangent)
 DCN_DUAL_OPERATOR(-, a.tangent - b.tangent, a.tangent, -b.tangent)
-DCN_DUAL_OPERATOR(*, a.tangent * b.value + a.value * b.tangent, a.tangent * b, a * b.tangent)
+DCN_DUAL_OPERATOR(*, a.tangent* b.value + a.value * b.tangent, a.tangent* b, a* b.tangent)
 #undef DCN_DUAL_OPERATOR
 
 template <class A, class B>
-DCN_INLINE void operator+=(Dual<A>& a, B b) { a = a + b; }
+DCN_INLINE void operator+=(Dual<A>& a, B b) {
+  a = a + b;
+}
 
 template <class T>
-DCN_INLINE T value(T x) { return x; }
+DCN_INLINE T value(T x) {
+  return x;
+}
 template <class T>
-DCN_INLINE T value(Dual<T> x) { return x.value; }
+DCN_INLINE T value(Dual<T> x) {
+  return x.value;
+}
 
 // What a kernel stores: the number itself, or in a double backward its tangent.
 template <class T>
-DCN_INLINE T result(T x) { return x; }
+DCN_INLINE T result(T x) {
+  return x;
+}
 template <class T>
-DCN_INLINE T result(Dual<T> x) { return x.tangent; }
+DCN_INLINE T result(Dual<T> x) {
+  return x.tangent;
+}
 
 // A linear function of a number.
 template <class T, class F>
-DCN_INLINE auto linear(T x, F f) { return f(x); }
+DCN_INLINE auto linear(T x, F f) {
+  return f(x);
+}
 template <class T, class F>
-DCN_INLINE auto linear(Dual<T> x, F f) -> Dual<decltype(f(x.value))> { return {f(x.value), f(x.tangent)}; }
+DCN_INLINE auto linear(Dual<T> x, F f) -> Dual<decltype(f(x.value))> {
+  return {f(x.value), f(x.tangent)};
+}
 
 // f(x), given its value and its slope there.
 template <class T>
-DCN_INLINE T chain(T, T y, T) { return y; }
+DCN_INLINE T chain(T, T y, T) {
+  return y;
+}
 template <class T>
-DCN_INLINE Dual<T> chain(Dual<T> x, T y, T slope) { return {y, slope * x.tangent}; }
+DCN_INLINE Dual<T> chain(Dual<T> x, T y, T slope) {
+  return {y, slope * x.tangent};
+}
 
 template <class S, class N>
-DCN_INLINE auto cast(N x) { return linear(x, [](auto part) DCN_LAMBDA { return static_cast<S>(part); }); }
+DCN_INLINE auto cast(N x) {
+  return linear(x, [](auto part) DCN_LAMBDA { return static_cast<S>(part); });
+}
 
 template <class N>
-DCN_INLINE auto total(N x) { return linear(x, [](auto part) DCN_LAMBDA { return sum_lanes(part); }); }
+DCN_INLINE auto total(N x) {
+  return linear(x, [](auto part) DCN_LAMBDA { return sum_lanes(part); });
+}
 
 template <class N>
 DCN_INLINE N reciprocal(N x) {
@@ -104,7 +126,9 @@ DCN_INLINE auto element(const N* array, Int i) {
 }
 
 template <class V>
-DCN_INLINE void set_element(V* array, Int i, Lane<V> x) { array[i / kLanes<Lane<V>>][i % kLanes<Lane<V>>] = x; }
+DCN_INLINE void set_element(V* array, Int i, Lane<V> x) {
+  array[i / kLanes<Lane<V>>][i % kLanes<Lane<V>>] = x;
+}
 template <class V>
 DCN_INLINE void set_element(Dual<V>* array, Int i, Dual<Lane<V>> x) {
   set_element(&array[i / kLanes<Lane<V>>].value, i % kLanes<Lane<V>>, x.value);

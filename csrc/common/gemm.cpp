@@ -15,27 +15,31 @@ __attribute__((noinline)) void tiles(const Product<S>& p, Int row, Int end, Int 
     const auto index = [=](int r) DCN_LAMBDA { return least(row + r, end - 1); };  // a short tile repeats its last row
     Vec<S> sums[kRows][kVectors];
     const auto fill = [&](auto with) DCN_LAMBDA {
-      DCN_UNROLL for (int r = 0; r < kRows; ++r) DCN_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = with(r, v);
+      DCN_UNROLL
+      for (int r = 0; r < kRows; ++r) DCN_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = with(r, v);
     };
-    if (p.start.kind == Start<S>::kZero)
-      fill([](int, int) DCN_LAMBDA { return Vec<S>{}; });
+    if (p.start.kind == Start<S>::kZero) fill([](int, int) DCN_LAMBDA { return Vec<S>{}; });
     else if (p.start.kind == Start<S>::kOutput)
       fill([&](int r, int v) DCN_LAMBDA { return load(p.c + p.c_rows[index(r)] + column + v * lanes, width(v)); });
     else if (p.start.kind == Start<S>::kRowBias)
       fill([&](int r, int) DCN_LAMBDA { return splat(p.start.bias[index(r)]); });
-    else
-      fill([&](int, int v) DCN_LAMBDA { return load(p.start.bias + column + v * lanes, width(v)); });
+    else fill([&](int, int v) DCN_LAMBDA { return load(p.start.bias + column + v * lanes, width(v)); });
 
     const S* a[kRows];
-    DCN_UNROLL for (int r = 0; r < kRows; ++r) a[r] = p.a + p.a_rows[index(r)];
+    DCN_UNROLL
+    for (int r = 0; r < kRows; ++r) a[r] = p.a + p.a_rows[index(r)];
     const S* b = p.b + column;
     for (Int k = 0; k < depth; ++k, b += b_step) {
       const Int offset = kTable ? table[k] : k * a_step;
       Vec<S> line[kVectors];
-      DCN_UNROLL for (int v = 0; v < kVectors; ++v) line[v] = load(b + v * lanes);
-      DCN_UNROLL for (int r = 0; r < kRows; ++r) {
+      DCN_UNROLL
+      for (int v = 0; v < kVectors; ++v) line[v] = load(b + v * lanes);
+      DCN_UNROLL
+      for (int r = 0; r < kRows; ++r) {
         const Vec<S> factor = splat(a[r][offset]);
-        DCN_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] += factor * line[v];
+        DCN_UNROLL
+        for (int v = 0; v < kVectors; ++v) sums[r][v] += factor * line[v];
       }
     }
 
@@ -43,9 +47,11 @@ __attribute__((noinline)) void tiles(const Product<S>& p, Int row, Int end, Int 
       const Vec<S> high = splat(p.shrink), low = -high;
       fill([&](int r, int v) DCN_LAMBDA { return sums[r][v] - smaller(high, larger(low, sums[r][v])); });
     }
-    DCN_UNROLL for (int r = 0; r < kRows; ++r) {
+    DCN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
       S* c = p.c + p.c_rows[index(r)] + column;
-      DCN_UNROLL for (int v = 0; v < kVectors; ++v) store(c + v * lanes, sums[r][v], width(v));
+      DCN_UNROLL
+      for (int v = 0; v < kVectors; ++v) store(c + v * lanes, sums[r][v], width(v));
     }
   }
 }

@@ -7,15 +7,20 @@ template <class S>
 DCN_INLINE void transpose_square(const S* from, Int from_step, S* to, Int to_step, Int rows, Int columns, Int width) {
   constexpr int n = kLanes<S>;
   Vec<S> square[n], next[n];
-  DCN_UNROLL for (int r = 0; r < n; ++r) square[r] = r < rows ? load(from + r * from_step, columns) : Vec<S>{};
-  DCN_UNROLL for (int round = 1; round < n; round *= 2) {
-    DCN_UNROLL for (int r = 0; r < n / 2; ++r) {
+  DCN_UNROLL
+  for (int r = 0; r < n; ++r) square[r] = r < rows ? load(from + r * from_step, columns) : Vec<S>{};
+  DCN_UNROLL
+  for (int round = 1; round < n; round *= 2) {
+    DCN_UNROLL
+    for (int r = 0; r < n / 2; ++r) {
       next[2 * r] = interleave<0>(square[r], square[r + n / 2]);
       next[2 * r + 1] = interleave<1>(square[r], square[r + n / 2]);
     }
-    DCN_UNROLL for (int r = 0; r < n; ++r) square[r] = next[r];
+    DCN_UNROLL
+    for (int r = 0; r < n; ++r) square[r] = next[r];
   }
-  DCN_UNROLL for (int c = 0; c < n; ++c)
+  DCN_UNROLL
+  for (int c = 0; c < n; ++c)
     if (c < columns) store(to + c * to_step, square[c], width);
 }
 

@@ -58,7 +58,8 @@ void copy(const S* from, Int from_step, S* to, Int to_step, Int rows, Int column
 template <class S>
 void copy_padded(const S* from, Int from_step, S* to, Int to_step, Int rows, Int columns) {
   for (Int r = 0; r < rows; ++r)
-    for (Int c = 0; c < columns; c += kLanes<S>) store(to + r * to_step + c, load(from + r * from_step + c, columns - c));
+    for (Int c = 0; c < columns; c += kLanes<S>)
+      store(to + r * to_step + c, load(from + r * from_step + c, columns - c));
 }
 
 // to[c][r] = from[r][c]. With `pad`, the rows of `to` are filled out with zeros to whole vectors.

@@ -38,8 +38,8 @@ class Patches {
       : images_(images), y_(y), x_(x), channels_(channels),
         lines_(least(y.count, ceil_div(even_part(y.count, pixels / x.count), together) * together)),
         group_(lines_ < y.count ? 1 : even_part(images, pixels / (y.count * x.count))),
-        line_size_(x.span(x.count) * channels), image_size_(y.span(lines_) * line_size_),
-        copy_(group_ * image_size_), pixel_offsets_(max_pixels()), tap_offsets_(depth()) {
+        line_size_(x.span(x.count) * channels), image_size_(y.span(lines_) * line_size_), copy_(group_ * image_size_),
+        pixel_offsets_(max_pixels()), tap_offsets_(depth()) {
     Int* offset = pixel_offsets_;
     for (Int n = 0; n < group_; ++n)
       for (Int i = 0; i < lines_; ++i)
@@ -114,7 +114,8 @@ void unpack_panel(const S* panel, Int taps, Int outputs, Int channels, Int first
   const Int step = padded<S>(width);
   const Range mine = team.share(taps);
   for (Int tap = mine.begin; tap < mine.end; ++tap)
-    transpose(panel + tap * channels * step, step, filters + (tap * outputs + first) * channels, channels, channels, width);
+    transpose(panel + tap * channels * step, step, filters + (tap * outputs + first) * channels, channels, channels,
+              width);
 }
 
 }  // namespace dcn::DCN_ISA

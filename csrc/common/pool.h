@@ -30,13 +30,15 @@ DCN_INLINE Activated<N> activate(Activation activation, N z) {
 template <class N, class V>
 DCN_INLINE void pool_shares(Pool pool, const Activated<N> (&inputs)[4], V (&shares)[4]) {
   if (pool == kMeanPool) {
-    DCN_UNROLL for (V& share : shares) share = splat<Lane<V>>(0.25);
+    DCN_UNROLL
+    for (V& share : shares) share = splat<Lane<V>>(0.25);
     return;
   }
   const V top = larger(larger(value(inputs[0].output), value(inputs[1].output)),
                        larger(value(inputs[2].output), value(inputs[3].output)));
   V left = splat<Lane<V>>(1);
-  DCN_UNROLL for (int i = 0; i < 4; ++i) {
+  DCN_UNROLL
+  for (int i = 0; i < 4; ++i) {
     shares[i] = value(inputs[i].output) == top ? left : V{};
     left -= shares[i];
   }

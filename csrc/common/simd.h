@@ -11,6 +11,7 @@
 #if defined(__SSE2__)
 #pragma GCC diagnostic push
 #if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wuninitialized"
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 warns of its own intrinsics
 #endif
 #include <immintrin.h>
@@ -52,12 +53,18 @@ DCN_INLINE constexpr Int least(Int a, Int b) { return a < b ? a : b; }
 DCN_INLINE constexpr Int most(Int a, Int b) { return a > b ? a : b; }
 DCN_INLINE constexpr Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
 template <class S>
-DCN_INLINE constexpr Int vectors(Int n) { return ceil_div(n, kLanes<S>); }
+DCN_INLINE constexpr Int vectors(Int n) {
+  return ceil_div(n, kLanes<S>);
+}
 template <class S>
-DCN_INLINE constexpr Int padded(Int n) { return vectors<S>(n) * kLanes<S>; }
+DCN_INLINE constexpr Int padded(Int n) {
+  return vectors<S>(n) * kLanes<S>;
+}
 
 template <class S>
-DCN_INLINE Vec<S> splat(S x) { return x - Vec<S>{}; }
+DCN_INLINE Vec<S> splat(S x) {
+  return x - Vec<S>{};
+}
 
 template <class S>
 DCN_INLINE Vec<S> load(const S* p) {
@@ -117,11 +124,17 @@ DCN_INLINE V keep_first(V v, Int n) {
 }
 
 #if defined(__AVX512F__)
-#define DCN_X86_OP(name, a, b) if constexpr (sizeof(a[0]) == 4) return _mm512_##name##_ps(a, b); else return _mm512_##name##_pd(a, b)
+#define DCN_X86_OP(name, a, b)                                      \
+  if constexpr (sizeof(a[0]) == 4) return _mm512_##name##_ps(a, b); \
+  else return _mm512_##name##_pd(a, b)
 #elif defined(__AVX2__)
-#define DCN_X86_OP(name, a, b) if constexpr (sizeof(a[0]) == 4) return _mm256_##name##_ps(a, b); else return _mm256_##name##_pd(a, b)
+#define DCN_X86_OP(name, a, b)                                      \
+  if constexpr (sizeof(a[0]) == 4) return _mm256_##name##_ps(a, b); \
+  else return _mm256_##name##_pd(a, b)
 #elif defined(__SSE2__)
-#define DCN_X86_OP(name, a, b) if constexpr (sizeof(a[0]) == 4) return _mm_##name##_ps(a, b); else return _mm_##name##_pd(a, b)
+#define DCN_X86_OP(name, a, b)                                   \
+  if constexpr (sizeof(a[0]) == 4) return _mm_##name##_ps(a, b); \
+  else return _mm_##name##_pd(a, b)
 #endif
 
 // Both give b where either is NaN.
@@ -160,8 +173,33 @@ DCN_INLINE V interleave(V a, V b) {
 
 template <class V>
 DCN_INLINE Lane<V> sum_lanes(V v) {
-  DCN_UNROLL for (int n = 1; n < kLanes<Lane<V>>; n *= 2) v = interleave<0>(v, v) + interleave<1>(v, v);
-  return v[0];
+  if constexpr (sizeof(V) == 2 * sizeof(Lane<V>)) {
+    return v[0] + v[1];
+  } else {
+    typedef Lane<V> Half __attribute__((vector_size(sizeof(V) / 2)));
+    Half halves[2];
+    std::memcpy(halves, &v, sizeof(V));
+    return sum_lanes(halves[0] + halves[1]);
+  }
+}
+
+// Bit i is set if lane i is zero.
+template <class V>
+DCN_INLINE std::uint64_t zero_lanes(V v) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(v[0]) == 4) return _mm512_cmpeq_ps_mask(v, V{});
+  else return _mm512_cmpeq_pd_mask(v, V{});
+#elif defined(__AVX2__)
+  if constexpr (sizeof(v[0]) == 4) return _mm256_movemask_ps((V)(v == V{}));
+  else return _mm256_movemask_pd((V)(v == V{}));
+#elif defined(__SSE2__)
+  if constexpr (sizeof(v[0]) == 4) return _mm_movemask_ps((V)(v == V{}));
+  else return _mm_movemask_pd((V)(v == V{}));
+#else
+  std::uint64_t bits = 0;
+  for (int i = 0; i < kLanes<Lane<V>>; ++i) bits |= std::uint64_t{v[i] == 0} << i;
+  return bits;
+#endif
 }
 
 constexpr double kLn2 = 0.693147180559945309417, kLog2E = 1.44269504088896340736;
@@ -176,17 +214,22 @@ DCN_INLINE V exp2_series(V r, V square) {
   else return exp2_series<kPower + 2, kDegree>(r, square) * square + (odd * r + even);
 }
 
-// 2**x for x <= 0. It stops far below rounding error, and far above the denormals that are slow to multiply.
+// 2**x for |x| < 126.
 template <class V>
-DCN_INLINE V exp2(V x) {
+DCN_INLINE V exp2_in_range(V x) {
   using S = Lane<V>;
   constexpr bool single = sizeof(S) == 4;
   constexpr int mantissa = single ? 23 : 52;
   // Adding this rounds to an integer, and leaves that integer's biased exponent in the low bits.
   constexpr S magic = 1.5 * (Int{1} << mantissa) + (single ? 127 : 1023);
-  x = larger(splat<S>(single ? -80 : -300), x);
   const V shifted = x + magic, r = x - (shifted - magic);
-  return exp2_series<0, single ? 6 : 14>(r, r * r) * (V)((Mask<V>)shifted << mantissa);
+  return exp2_series < 0, single ? 6 : 14 > (r, r * r) * (V)((Mask<V>)shifted << mantissa);
+}
+
+// 2**x for x <= 0. It stops far below rounding error, and far above the denormals that are slow to multiply.
+template <class V>
+DCN_INLINE V exp2(V x) {
+  return exp2_in_range(larger(splat<Lane<V>>(sizeof(x[0]) == 4 ? -80 : -300), x));
 }
 
 }  // namespace dcn::DCN_ISA

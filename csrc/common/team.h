@@ -93,10 +93,10 @@ void parallel(const Call& call, double work, F body) {
   void name(const Call& call) { call.float64 ? run<double>(call) : run<float>(call); }
 
 // Defines it from `run<S, kDual>(call)`.
-#define DCN_DUAL_OP(name, run)                                                                            \
-  void name(const Call& call) {                                                                           \
-    if (call.order == kDoubleBackward) call.float64 ? run<double, true>(call) : run<float, true>(call);   \
-    else call.float64 ? run<double, false>(call) : run<float, false>(call);                               \
+#define DCN_DUAL_OP(name, run)                                                                          \
+  void name(const Call& call) {                                                                         \
+    if (call.order == kDoubleBackward) call.float64 ? run<double, true>(call) : run<float, true>(call); \
+    else call.float64 ? run<double, false>(call) : run<float, false>(call);                             \
   }
 
 }  // namespace dcn::DCN_ISA

@@ -6,7 +6,7 @@ namespace {
 
 // These points round several times less than the usual 1 and 2, and their powers are exact.
 constexpr double a = 0.625, b = 1.5, aa = a * a, bb = b * b;
-constexpr double kWeights[6] = {1 / (aa * bb),           0.5 / (aa * (aa - bb)), 0.5 / (aa * (aa - bb)),
+constexpr double kWeights[6] = {1 / (aa * bb),          0.5 / (aa * (aa - bb)), 0.5 / (aa * (aa - bb)),
                                 0.5 / (bb * (bb - aa)), 0.5 / (bb * (bb - aa)), 1};
 
 constexpr Int kChunkTiles = 24;
@@ -63,27 +63,35 @@ template <class Transform, class Read, class Write>
 DCN_INLINE void both_axes(Read read, Write write) {
   using V = decltype(read(0, 0));
   V half[Transform::kOut][Transform::kIn], in[Transform::kIn], out[Transform::kOut];
-  DCN_UNROLL for (int j = 0; j < Transform::kIn; ++j) {
-    DCN_UNROLL for (int i = 0; i < Transform::kIn; ++i) in[i] = read(i, j);
+  DCN_UNROLL
+  for (int j = 0; j < Transform::kIn; ++j) {
+    DCN_UNROLL
+    for (int i = 0; i < Transform::kIn; ++i) in[i] = read(i, j);
     Transform::apply(in, out);
-    DCN_UNROLL for (int i = 0; i < Transform::kOut; ++i) half[i][j] = out[i];
+    DCN_UNROLL
+    for (int i = 0; i < Transform::kOut; ++i) half[i][j] = out[i];
   }
-  DCN_UNROLL for (int i = 0; i < Transform::kOut; ++i) {
+  DCN_UNROLL
+  for (int i = 0; i < Transform::kOut; ++i) {
     Transform::apply(half[i], out);
-    DCN_UNROLL for (int j = 0; j < Transform::kOut; ++j) write(i, j, out[j]);
+    DCN_UNROLL
+    for (int j = 0; j < Transform::kOut; ++j) write(i, j, out[j]);
   }
 }
 
 // A size plus a cache line, so that blocks of that size do not compete for the same cache sets.
 template <class S>
-Int skewed(Int size) { return size + 64 / sizeof(S); }
+Int skewed(Int size) {
+  return size + 64 / sizeof(S);
+}
 
 }  // namespace
 
 template <class S>
 bool Winograd<S>::pays(Int images, const Axis& y, const Axis& x, Int channels, Int outputs) {
   if (y.taps != 3 || x.taps != 3 || y.step != 1 || x.step != 1 || y.gap != 1 || x.gap != 1) return false;
-  const double tiles = 1.0 * images * ceil_div(y.count, 4) * ceil_div(x.count, 4), width = vectors<S>(least(outputs, kPanel));
+  const double tiles = 1.0 * images * ceil_div(y.count, 4) * ceil_div(x.count, 4),
+               width = vectors<S>(least(outputs, kPanel));
   const double direct = 9.0 * images * y.count * x.count * channels * width;
   return channels * width * (40 * tiles + 450) + tiles * 400 * (vectors<S>(channels) + width) < direct;
 }
@@ -91,11 +99,11 @@ bool Winograd<S>::pays(Int images, const Axis& y, const Axis& x, Int channels, I
 template <class S>
 Winograd<S>::Winograd(Int images, const Axis& y, const Axis& x, Int channels, Int outputs)
     : y_(y), x_(x), channels_(channels), source_step_(padded<S>(channels)), across_(ceil_div(x.count, 4)),
-      per_image_(ceil_div(y.count, 4) * across_), tiles_(images * per_image_), widest_(padded<S>(least(outputs, kPanel))),
-      source_tile_(skewed<S>(36 * source_step_)), output_tile_(skewed<S>(36 * widest_)),
-      filter_plane_(skewed<S>(channels * widest_)), sources_(least(tiles_, kChunkTiles) * source_tile_),
-      outputs_(least(tiles_, kChunkTiles) * output_tile_), filters_(36 * filter_plane_), discard_(widest_),
-      zeros_(most(source_step_, widest_)) {}
+      per_image_(ceil_div(y.count, 4) * across_), tiles_(images * per_image_),
+      widest_(padded<S>(least(outputs, kPanel))), source_tile_(skewed<S>(36 * source_step_)),
+      output_tile_(skewed<S>(36 * widest_)), filter_plane_(skewed<S>(channels * widest_)),
+      sources_(least(tiles_, kChunkTiles) * source_tile_), outputs_(least(tiles_, kChunkTiles) * output_tile_),
+      filters_(36 * filter_plane_), discard_(widest_), zeros_(most(source_step_, widest_)) {}
 
 template <class S>
 typename Winograd<S>::Tile Winograd<S>::tile(Int index) const {
@@ -203,8 +211,8 @@ void Winograd<S>::filter_grad(const S* source, const S* grad, Int pixel_step, In
     Prefetch next_grad = upcoming(grad, y_.count, x_.count, pixel_step, first + count);
     for (Int p = 0; p < 36; ++p) {
       next_source.advance(), next_grad.advance();
-      gemm<S>({channels_, step, count, sources_ + p * source_step_, 1, source_tile_, outputs_ + p * distance, output_tile_,
-               filters_ + p * filter_plane_, step, Start<S>::adding(started)});
+      gemm<S>({channels_, step, count, sources_ + p * source_step_, 1, source_tile_, outputs_ + p * distance,
+               output_tile_, filters_ + p * filter_plane_, step, Start<S>::adding(started)});
     }
     started = true;
   });
@@ -212,9 +220,9 @@ void Winograd<S>::filter_grad(const S* source, const S* grad, Int pixel_step, In
   const S* from = filters_;
   const Int apart = filter_plane_;
   for (Int k = 0; k < size; k += kLanes<S>)
-    both_axes<Gather<3>>(
-        [&](int i, int j) DCN_LAMBDA { return load(from + (6 * i + j) * apart + k) * S(kWeights[i] * kWeights[j]); },
-        [&](int i, int j, Vec<S> v) DCN_LAMBDA { store(panel + (3 * i + j) * size + k, v); });
+    both_axes<Gather<3>>([&](int i, int j)
+                             DCN_LAMBDA { return load(from + (6 * i + j) * apart + k) * S(kWeights[i] * kWeights[j]); },
+                         [&](int i, int j, Vec<S> v) DCN_LAMBDA { store(panel + (3 * i + j) * size + k, v); });
 }
 
 template class Winograd<float>;

@@ -1,4 +1,5 @@
-// 3x3 convolutions of stride 1 by Winograd's F(4x4, 3x3): 36 multiplications for 16 outputs, where the direct sum has 144.
+// 3x3 convolutions of stride 1 by Winograd's F(4x4, 3x3): 36 multiplications for 16 outputs, where the direct sum has
+// 144.
 #pragma once
 
 #include "patches.h"
@@ -42,7 +43,8 @@ class Winograd {
   template <class T>
   void locate_outputs(const Tile& tile, T* pixels, Int pixel_step, T* outside, T* (&into)[4][4]) const;
   Tile tile(Int index) const;
-  // The lines of `images` under the chunk from tile `first` on, in 36 parts. Past the end lies the next task, as a rule.
+  // The lines of `images` under the chunk from tile `first` on, in 36 parts. Past the end lies the next task, as a
+  // rule.
   Prefetch upcoming(const S* images, Int height, Int width, Int pixel_step, Int first) const;
 
   const Axis y_, x_;

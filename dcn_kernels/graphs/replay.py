@@ -116,7 +116,7 @@ class _Recorder(TorchDispatchMode):
             return
         if func is aten.lift_fresh.default:  # a constant, which the step may go on to change
             self.calls.append(functools.partial(result.detach().copy_, result.clone()))
-        elif fresh or func._schema.is_mutable:
+        elif fresh or func._schema.is_mutable or not outputs:  # the last are assertions
             # Detached, they keep their present shapes and hold no graph.
             args, kwargs, result = tree_map_only(Tensor, Tensor.detach, (args, kwargs, result))
             self.calls.append(

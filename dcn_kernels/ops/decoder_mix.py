@@ -25,7 +25,7 @@ def decoder_mix(hidden: Tensor, weight: Tensor, bias: Tensor, choice: Tensor, la
     """Mix S shrunk decoder heads: `[T, P, G, I], [M, S, I], [S], [T, P, S] -> [T, P, M*G]`.
 
     `out[t, p, m*G + g] = sum_s choice[t, p, s] * softshrink(weight[m, s] @ hidden[t, p, g] + bias[s], lambd)`.
-    The heads' outputs are never stored. If `hidden` is expanded over the tasks, they are computed once for all.
+    The heads' outputs are never stored. If `hidden` is expanded over the tasks, a CPU computes them once for all.
     """
     sizes: dict[str, int] = {}
     check_shape("hidden", hidden, "T P G I", sizes)

@@ -45,7 +45,7 @@ def decoder_mix(rng, sizes, randn):
     tasks, positions = rng.choice(SMALL), rng.choice(SMALL[:3])
     groups, width, matrices, heads = (rng.choice(sizes) for _ in range(4))
     inputs = [randn(tasks, positions, groups, width), randn(matrices, heads, width), randn(heads)]
-    return Case(partial(dk.decoder_mix, lambd=rng.choice((0.01, 0.5))), [*inputs, randn(tasks, positions, heads)])
+    return Case(partial(dk.decoder_mix, lambd=rng.choice((0.01, 0.5, 3.0))), [*inputs, randn(tasks, positions, heads)])
 
 
 def capsule_route(rng, sizes, randn):
