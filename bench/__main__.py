@@ -44,8 +44,8 @@ def _device(name: str) -> torch.device:
 
 def _prepare(arguments: argparse.Namespace, path: Path) -> tuple[torch.device, Results]:
     device = _device(arguments.device)
-    if importlib.util.find_spec("pytest_benchmark") is None:
-        raise ValueError("it needs pytest-benchmark: pip install -e '.[bench]'")
+    if importlib.util.find_spec("pytest") is None:
+        raise ValueError("it needs pytest: pip install -e '.[bench]'")
     try:
         with fused_backend(device):
             pass
@@ -60,6 +60,8 @@ def _measure(cases: list[Case], device: torch.device, arguments: argparse.Namesp
     from bench.session import Session
 
     memory.keep_heap()
+    if device.type == "cpu":
+        memory.limit_heap()
     options = ["-c", os.devnull, "--rootdir", str(ROOT), "--import-mode=importlib", "-p", "no:cacheprovider"]
     options += ["-qs", "--no-summary", "--tb=short", "-k", arguments.k]
     session = Session([case for case in cases if case.quick or not arguments.quick], device, arguments.compile, results)

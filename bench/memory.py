@@ -16,6 +16,8 @@ import torch
 from bench.case import Case, Unavailable
 from bench.cases import all_cases
 
+LIMIT = 16 << 30  # a kept heap fragments: the largest baseline, of 8 GB, spreads over about 13
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _IMPORTS = [__name__, "torch._dynamo", "dcn_meta.training.step", "dcn_meta.training.recipes", "higher"]
 
@@ -25,6 +27,16 @@ def keep_heap() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def limit_heap() -> None:
+    """Make an allocation past the limit fail, before the system has to end this process or another."""
+    if sys.platform == "linux":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        if soft == resource.RLIM_INFINITY:
+            resource.setrlimit(resource.RLIMIT_DATA, (_status("VmData") + LIMIT, hard))
 
 
 def peak_bytes(case: Case, side: str, device: torch.device) -> int:

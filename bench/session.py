@@ -68,6 +68,6 @@ class Session:
         if report.failed:
             print(report.longreprtext)
 
-    @pytest.hookimpl(tryfirst=True)
+    @pytest.hookimpl(tryfirst=True, optionalhook=True)
     def pytest_benchmark_group_stats(self) -> list[object]:
         return []  # the report has the tables

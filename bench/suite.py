@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import gc
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -20,13 +20,17 @@ _expected: dict[Case, Answer] = {}
 
 
 @contextmanager
-def _skipping() -> Iterator[None]:
+def _skipping(side: str) -> Iterator[None]:
     try:
         yield
     except Unavailable as error:
         pytest.skip(str(error))
     except ModuleNotFoundError as error:
         pytest.skip(f"{error.name} is not installed")
+    except RuntimeError as error:
+        if side == "fused" or not ("can't allocate memory" in str(error) or isinstance(error, torch.OutOfMemoryError)):
+            raise
+        pytest.skip("it needs too much memory")
 
 
 @contextmanager
@@ -71,22 +75,37 @@ def _least_rounds(once: float) -> int:
     return next((rounds for limit, rounds in ((0.01, 25), (0.1, 7), (_SLOW, 3), (1, 2), (3, 1)) if once <= limit), 0)
 
 
-def test_time(benchmark: Any, case: Case, side: str, device: torch.device, budget: float, result: dict) -> None:
-    with _skipping(), case.sides[side].setting(device):
+def _settled(call: Callable[[], object]) -> float:
+    """The time of a call once the heap has grown to fit it. Until then, much of it is the system's."""
+    for _ in range(3):
+        system, once = os.times().system, _seconds(call)
+        if os.times().system - system < 0.02 + 0.05 * once:
+            break
+    return once
+
+
+def _rounds(request: pytest.FixtureRequest, call: Callable[[], object], rounds: int) -> list[float]:
+    if not request.config.pluginmanager.hasplugin("benchmark"):  # a machine on which nothing can be installed
+        return [_seconds(call) for _ in range(rounds)]
+    benchmark = request.getfixturevalue("benchmark")
+    benchmark.pedantic(call, rounds=rounds)
+    return benchmark.stats.stats.data
+
+
+def test_time(request: Any, case: Case, side: str, device: torch.device, budget: float, result: dict) -> None:
+    with _skipping(side), case.sides[side].setting(device):
         run, result["error"] = _checked(case, side, device)
         call = _waiting(run.call, device)
-        gc.collect(1)
-        once = _seconds(call)
+        once = _settled(call)
         times = [once] if once > _SLOW else []
         if not times:
             once = min(once, _seconds(call))
         if rounds := _least_rounds(once):
-            benchmark.pedantic(call, rounds=max(rounds, int(budget / once)))
-            times += benchmark.stats.stats.data
+            times += _rounds(request, call, max(rounds, int(budget / once)))
     result.update(seconds=statistics.median_low(times), best=min(times), rounds=len(times))
 
 
 def test_memory(case: Case, side: str, device: torch.device, result: dict) -> None:
     _expected.clear()
-    with _skipping():
+    with _skipping(side):
         result["bytes"] = memory.peak_bytes(case, side, device)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -32,6 +32,12 @@ def _one_copy(loop: Callable[..., Run], method: str, workload: Workload, device:
     return {name: torch.cat([x] * workload.copies) if name == "output" else x for name, x in answer.items()}
 
 
+def _weighed(method: str, size: str, sides: Iterable[str]) -> tuple[str, ...]:
+    """The sides whose memory is measured. The stock allocator makes that slow, so only DCN has it at large sizes."""
+    wanted = size in ("sinusoid", "5w1s") or (method == "dcn" and size != "small")
+    return tuple(side for side in sides if wanted and side != "own_loop")
+
+
 def _training(method: str, size: str, device_type: str) -> Case:
     workload, is_main = WORKLOADS[size], size in ("sinusoid", "5w1s")
     own, trainer = partial(loops.own_loop, method, workload), partial(loops.trainer, method, workload)
@@ -42,7 +48,7 @@ def _training(method: str, size: str, device_type: str) -> Case:
         if method == "maml":
             sides["higher"] = Side(partial(rivals.with_higher, workload), reference_backend)
             sides["func"] = Side(partial(rivals.with_func, workload), reference_backend)
-    memory = () if size == "small" else tuple(side for side in sides if side != "own_loop")
+    memory = _weighed(method, size, sides)
     if size == "sinusoid" or (size == "5w1s" and device_type == "cuda"):  # on a CPU, only small steps are captured
         sides["captured"] = Side(trainer, reference_backend)
     if method == "dcn" and is_main:
@@ -60,7 +66,7 @@ def _evaluation(method: str, size: str) -> Case:
     sides = {} if workload.copies > 1 else {"reference": Side(build, reference_backend)}
     sides["fused"] = Side(build)
     expected = partial(_one_copy, loops.evaluation, method, workload) if workload.copies > 1 else None
-    memory = () if size == "small" else tuple(sides)
+    memory = _weighed(method, size, sides)
     quick = method == "dcn" and size in ("sinusoid", "5w1s")
     return Case("eval", method, size, sides, tolerance=TOLERANCE, expected=expected, memory=memory, quick=quick)
 
@@ -68,8 +74,6 @@ def _evaluation(method: str, size: str) -> Case:
 def cases(device_type: str) -> Iterator[Case]:
     for method, sizes in METHODS.items():
         for size in sizes:
-            repeated = WORKLOADS[size].copies > 1
-            if not (repeated and method in _SAMPLES_WEIGHTS):  # copies would sample apart, so there is no check
+            if WORKLOADS[size].copies == 1 or method not in _SAMPLES_WEIGHTS:  # copies would sample apart
                 yield _training(method, size, device_type)
-            if repeated or "tenfold" not in size:
-                yield _evaluation(method, size)
+            yield _evaluation(method, size)

@@ -37,7 +37,7 @@ class Workload:
 
     def batch(self, device: torch.device) -> tuple[Tensor, ...]:
         """Support inputs and targets, then as many queries. Images are noise."""
-        torch.manual_seed(1)
+        torch.manual_seed(3)
         if self.ways:
             y = torch.arange(self.ways).repeat_interleave(self.shots).repeat(2, self.tasks, 1)
             x = torch.rand(*y.shape, 1, self.side, self.side)
@@ -58,6 +58,6 @@ WORKLOADS = {
     "sinusoid_tenfold_tasks": Workload("sinusoid, 10x tasks", 250, 0, 5),
     "sinusoid_tenfold_shots": Workload("sinusoid, 10x shots", 25, 0, 50),
     "5w1s_tenfold_tasks": Workload("5-way 1-shot, 10x tasks", 32, 5, 1, copies=10),
-    "5w1s_tenfold_shots": Workload("5-way 1-shot, 10x shots", 32, 5, 10),
-    "5w1s_tenfold_pixels": Workload("5-way 1-shot, 10x pixels", 32, 5, 1, side=88),
+    "5w1s_tenfold_shots": Workload("5-way 1-shot, 10x shots", 4, 5, 10, copies=8),
+    "5w1s_tenfold_pixels": Workload("5-way 1-shot, 10x pixels", 4, 5, 1, side=88, copies=8),
 }
