@@ -22,8 +22,9 @@ class Exceptions {
     for (Int row = 0; row < count; ++row)
       for (Int word = 0; word < words; ++word) {
         std::uint64_t bits = 0;
-        for (Int g = 0; g < least(64, G - 64 * word); g += kLanes<S>)
-          bits |= zero_lanes(load(z + row * padded<S>(G) + 64 * word + g)) << g;
+        DCN_UNROLL
+        for (Int g = 0; g < 64; g += kLanes<S>)
+          if (64 * word + g < G) bits |= zero_lanes(load(z + row * padded<S>(G) + 64 * word + g)) << g;
         zeros_[(first + row) * words + word] = bits & valid(word);
       }
   }
@@ -34,9 +35,10 @@ class Exceptions {
     for (Int i = 0; i < zeros_.size(); ++i) zeros += __builtin_popcountll(zeros_[i]);
     merged = 2 * zeros <= rows_ * G_;
     Entry* next = entries_;
-    for (Int row = 0; row < rows_; ++row)
-      for (Int word = 0; word < words_; ++word) {
-        std::uint64_t bits = zeros_[row * words_ + word] ^ (merged ? 0 : valid(word));
+    for (Int word = 0, words = words_, rows = rows_; word < words; ++word) {
+      const std::uint64_t *column = zeros_ + word, flip = merged ? 0 : valid(word);
+      for (Int row = 0; row < rows; ++row) {
+        std::uint64_t bits = column[row * words] ^ flip;
         Entry* const end = next + __builtin_popcountll(bits);
         do {  // a batch at a time, needed or not, since the branch for each would be unpredictable
           DCN_UNROLL
@@ -45,6 +47,7 @@ class Exceptions {
         } while (bits);
         next = end;
       }
+    }
     end_ = next;
   }
 

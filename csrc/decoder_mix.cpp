@@ -145,12 +145,11 @@ class DecoderMix {
     if (dual) contract(choice, matrices_tangent, code_tangent);
     if (wants(kHidden)) copy<S>(dhidden, Ip, at<S>(call.input_grads[kHidden], t, p * G * I), I, G, I);
 
-    if ((factors && wants(kBias)) || moves(kBias)) sum_grad();
-    for (Int s = 0; s < H && factors && wants(kBias); ++s) dbias[s] += factors[s] * loose[s];
-    if (moves(kBias)) move_bias(at<S>(call.tangents[kBias]));
-    else loose.zero();
-    if (code_tangent) move_heads(weight, hidden_tangent);
-    if (matrices_tangent) move_heads(matrices_tangent, hidden);
+    const bool to_bias = factors && wants(kBias);
+    const S total = exceptions.merged && (to_bias || moves(kBias)) ? sum_grad() : 0;
+    if (to_bias) add_to_dbias(factors, total);
+    loose.zero();
+    if (moves(kBias) || code_tangent || matrices_tangent) move_heads(total);
     for (Int s = 0; s < H && wants(kChoice); ++s)
       at<S>(call.input_grads[kChoice], t, p * H)[s] = sum_lanes(dchoice[s]) + loose[s];
   }
@@ -197,51 +196,57 @@ class DecoderMix {
 
   static DCN_INLINE void add(S* to, V v) { store(to, load(to) + v); }
 
-  // loose[s] = the sum of grad where head s passes
-  void sum_grad() const {
+  S sum_grad() const {
     V sums[4] = {};
-    for (Int i = 0, n = exceptions.merged ? M * G : 0; i < n; i += 4 * lanes) DCN_UNROLL
-    for (int v = 0; v < 4; ++v)
-      if (i + v * lanes < n) sums[v] += load(grad + i + v * lanes, n - i - v * lanes);
-    const S all = sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    for (Int i = 0, n = M * G; i < n; i += 4 * lanes)
+      for (int v = 0; v < 4; ++v)
+        if (i + v * lanes < n) sums[v] += load(grad + i + v * lanes, n - i - v * lanes);
+    return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  }
+
+  // dbias += the sum of grad * factors * mask. `total` is that of grad, or 0 if the heads are not merged.
+  void add_to_dbias(const S* factors, S total) const {
     loose.zero();
     for (const auto [row, g] : exceptions) loose[owners[row].head] += grad[owners[row].offset + g];
-    for (Int s = 0; s < H; ++s) loose[s] = all + exceptions.sign() * loose[s];
+    for (Int s = 0; s < H; ++s) dbias[s] += factors[s] * (total + exceptions.sign() * loose[s]);
   }
 
-  // What the bias's tangent adds to the tangents of the output and, through `loose`, of dchoice.
-  void move_bias(const S* tangent) const {
-    S all = 0;
-    for (Int s = 0; s < H; ++s) all += choice[s] * tangent[s], loose[s] *= tangent[s];
-    if (!output) return;
-    for (Int i = 0; i < M * G && exceptions.merged; ++i) output[i] += all;
-    for (const auto [row, g] : exceptions)
-      output[owners[row].offset + g] += exceptions.sign() * choice[owners[row].head] * tangent[owners[row].head];
-  }
-
-  // The same for a tangent of z that is matrices . code.
-  void move_heads(const S* matrices, const Code& code) const {
-    if (exceptions.merged && output) {
-      merge(choice, matrices);
-      gemm<S>({M, G, I, merged, Ip, 1, code.by_width, Gp, output, G, Start<S>::adding(true)});
+  // What the tangent of z adds to those of the output and of dchoice.
+  void move_heads(S total) const {
+    const S* shifts = at<S>(call.tangents[kBias]);
+    if (exceptions.merged && shifts) {
+      S mixed = 0;
+      for (Int s = 0; s < H; ++s) mixed += choice[s] * shifts[s], loose[s] = total * shifts[s];
+      for (Int i = 0; i < M * G && output; ++i) output[i] += mixed;
     }
-    for (Int s = 0; s < H && exceptions.merged && wants(kChoice); ++s) {
-      V sum{};
-      for (Int m = 0; m < M; ++m)
-        for (Int i = 0; i < Ip; i += lanes)
-          sum += load(matrices + (m * H + s) * Ip + i) * load(code.projected + m * Ip + i);
-      dchoice[s] += sum;
-    }
+    if (exceptions.merged && moves(kHidden)) move_merged(weight, hidden_tangent);
+    if (exceptions.merged && moves(kWeight)) move_merged(weight_tangent, hidden);
     const S sign = exceptions.sign();
     for (const auto [row, g] : exceptions) {
-      V products = load(matrices + row * Ip) * load(code.by_group + g * Ip);
-      for (Int i = lanes; i < Ip; i += lanes)
-        products += load(matrices + row * Ip + i) * load(code.by_group + g * Ip + i);
-      const S tangent = sign * sum_lanes(products);
+      V products{};
+      for (Int i = 0; i < Ip; i += lanes) {
+        if (moves(kHidden)) products += load(weight + row * Ip + i) * load(hidden_tangent.by_group + g * Ip + i);
+        if (moves(kWeight)) products += load(weight_tangent + row * Ip + i) * load(hidden.by_group + g * Ip + i);
+      }
       const auto [offset, s] = owners[row];
+      const S tangent = sign * (sum_lanes(products) + (shifts ? shifts[s] : 0));
       loose[s] += grad[offset + g] * tangent;
       if (output) output[offset + g] += choice[s] * tangent;
     }
+  }
+
+  // The same for the term matrices . code, with no mask.
+  void move_merged(const S* matrices, const Code& code) const {
+    if (output) {
+      merge(choice, matrices);
+      gemm<S>({M, G, I, merged, Ip, 1, code.by_width, Gp, output, G, Start<S>::adding(true)});
+    }
+    for (Int s = 0; s < H && wants(kChoice); ++s)
+      for (Int i = 0; i < Ip; i += lanes) {
+        V sum{};
+        for (Int m = 0; m < M; ++m) sum += load(matrices + (m * H + s) * Ip + i) * load(code.projected + m * Ip + i);
+        dchoice[s] += sum;
+      }
   }
 
   struct Owner {

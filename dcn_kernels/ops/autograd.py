@@ -14,6 +14,9 @@ from dcn_kernels.ops.op import Op
 
 _transforms_active = torch._C._are_functorch_transforms_active
 
+_WORTH_ASKING = 1 << 17
+"""Asking about a wanted leaf costs a C++ exception. That outweighs a small op, so one called on a leaf does not ask."""
+
 
 class Plan:
     """What a Function needs besides tensors. It carries the backend to derivatives taken later or on other threads."""
@@ -35,6 +38,9 @@ def _wanted(ctx: Any, tensors: Sequence[Tensor | None]) -> list[bool]:
     """
     needs = list(ctx.needs_input_grad[1:])
     if _transforms_active() or torch._C._current_graph_task_id() < 0:
+        return needs
+    first: Any = tensors[0]
+    if needs[0] and first.is_leaf and first.numel() < _WORTH_ASKING:
         return needs
     edges = iter(ctx.next_functions)
     for index, tensor in enumerate(tensors):
@@ -185,6 +191,7 @@ def apply(function: Any, plan: Plan, *tensors: Tensor | None) -> Any:
     """`function.apply`, by the cheapest route that records what is being recorded."""
     if _transforms_active():
         return function.apply(plan, *tensors)
-    if torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0:
+    tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    if tracked or torch.autograd.forward_ad._current_level >= 0:
         return _PLAIN[function].apply(plan, *tensors)
     return function.forward(plan, *tensors)

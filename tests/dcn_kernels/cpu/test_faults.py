@@ -199,6 +199,7 @@ def test_a_third_derivative_raises():
 
 def test_gradients_that_nobody_asked_for_are_skipped(launches):
     keywords = {key: x.requires_grad_() for key, x in arguments("decoder_mix").items()}
+    keywords["hidden"] = keywords["hidden"].tanh()
     torch.autograd.grad(dk.decoder_mix(**keywords).sum(), keywords["hidden"])
     assert [grad is not None for grad in launches[-1].input_grads] == [True, False, False, False]
 
