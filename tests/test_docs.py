@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+import dcn_kernels
+import dcn_meta
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -24,3 +27,9 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", EXAMPLE.sub("", page.read_text()))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("package", [dcn_kernels, dcn_kernels.nn, dcn_meta, dcn_meta.data], ids=lambda p: p.__name__)
+def test_the_reference_has_every_public_name(package):
+    documented = set(re.findall(r"`(\w+)[`(]", (ROOT / "docs" / "api.md").read_text()))
+    assert set(package.__all__) <= documented

@@ -99,7 +99,7 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if self.repeatable:
+        if self.repeatable and func.namespace != "profiler":
             self._note(func, args, kwargs or {}, result)
         return result
 
