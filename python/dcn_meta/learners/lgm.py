@@ -34,7 +34,8 @@ class LGMNet(MetricLearner[Generated]):
         encoder: Maps embedded samples to `[samples, 2 * code_size]`. The mean over a support set is the mean and the
             log-variance of the Gaussian from which each layer draws its code. If None, that is the standard normal.
         embedding: A network in front of both.
-        weight_samples: How many sampled networks evaluation averages over. With 0 it uses the Gaussian's mean.
+        weight_samples: How many sampled networks evaluation averages over. With 0 it uses the Gaussian's mean, or
+            one sample if there is no encoder, since a code of zero is unlike any that training saw.
 
     The other arguments are those of `MetricLearner`.
     """
@@ -68,12 +69,13 @@ class LGMNet(MetricLearner[Generated]):
         with self._tracking():
             embedded = self._run(self.embedding, support_x)
             if self.encoder is None or prior:
-                mean = log_variance = shares.new_zeros(len(shares), self.code_size)
+                zeros = shares.new_zeros(len(shares), self.code_size)
+                networks = self._codes(zeros, zeros, self.weight_samples or 1)
             else:
-                mean, log_variance = encode(self.encoder, embedded, self.code_size)
+                networks = self._codes(*encode(self.encoder, embedded, self.code_size), self.weight_samples)
             weights = [
                 {name: layer.generate(code) for (name, layer), code in zip(self.layers.items(), codes, strict=True)}
-                for codes in self._codes(mean, log_variance)
+                for codes in networks
             ]
             keys = [self._features(each, embedded) for each in weights]
         return Generated(weights, keys, shares, support_x, embedded)
@@ -90,13 +92,13 @@ class LGMNet(MetricLearner[Generated]):
             ]
             return log_probabilities(answers[0] if len(answers) == 1 else torch.stack(answers).mean(0))
 
-    def _codes(self, mean: Tensor, log_variance: Tensor) -> Tensor:
+    def _codes(self, mean: Tensor, log_variance: Tensor, samples: int) -> Tensor:
         """`[networks, layers, T, code_size]`"""
         codes = mean.expand(1, len(self.layers), -1, -1)
         if self.training:
             noise = torch.randn_like(codes)
-        elif self.weight_samples:  # the same draws for every task and call, so that evaluation is repeatable
-            shape = self.weight_samples, len(self.layers), 1, self.code_size
+        elif samples:  # the same draws for every task and call, so that evaluation is repeatable
+            shape = samples, len(self.layers), 1, self.code_size
             noise = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(mean)
         else:
             return codes

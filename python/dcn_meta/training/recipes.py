@@ -85,7 +85,9 @@ _ROWS: list[tuple[dict[str, str | Container[Any]], Values]] = [
     }),
     ({"recipe": "default", "data": _PHOTOS}, {"optimizer.lr": 1e-3}),
     ({"recipe": "default", "data": "miniimagenet"}, {"steps": 40_000, "optimizer.weight_decay": 1.5e-4}),
-    ({"recipe": "default", "network": "densenet"}, {"learner.inner_steps": 3, "learner.inner_clip": 1.0}),
+    ({"recipe": "default", "network": "densenet"}, {
+        "learner.inner_steps": 3, "learner.inner_lr": 0.1, "learner.inner_clip": 1.0,
+    }),
     # A user's few dozen classes are soon overfitted, above all on a backbone's features.
     ({"recipe": "default", "data": "folder"}, {"steps": 1000, "weights": "best"}),
     ({"recipe": "default", "data": "folder", "backbone": (True,)}, {"steps": 300, "optimizer.lr": 3e-4}),

@@ -28,6 +28,7 @@ TRAINING = [
 EVALUATION = [
     *((method, {"eval_steps": 3, "rates": "log"}) for method in METHODS),
     ("lgm", {"weight_samples": 3}),
+    ("lgm", {"context_encoder": False}),
     ("lgm", {"intertask_norm": False}),
 ]
 
@@ -80,5 +81,5 @@ def test_evaluation(method, settings, draws):
     learner, inputs = jittered(spec).eval(), random_episodes(spec)[:3]
     forget_first_call(learner, inputs, draws)
     output = learner(*inputs)
-    assert len(draws) == ("weight_samples" in settings)
+    assert len(draws) == ("weight_samples" in settings or "context_encoder" in settings)
     assert_close(output, torch.stack(plain(spec, learner, draws)(*inputs)[0]))
