@@ -12,7 +12,7 @@ from torch import Tensor
 
 import dcn_kernels as dk
 from bench.case import Case, processor_sides
-from bench.cases.orders import KINKED, ORDERS, Problem, both_backends, images, leaf
+from bench.cases.orders import KINKED, ORDERS, Problem, both_backends, images, in_parts, leaf
 
 
 def _of(op: Callable[..., Tensor], *leaves: Tensor) -> Problem:
@@ -123,6 +123,8 @@ OPS = (
 )
 # fmt: on
 
+_TOO_LARGE = decoder_mix, capsule_route  # for the reference's second derivative at ten times the tasks
+
 
 def cases(device_type: str) -> Iterator[Case]:
     for op in OPS:
@@ -134,4 +136,8 @@ def cases(device_type: str) -> Iterator[Case]:
                     sides |= processor_sides(sides["fused"].build)
                 flops = 2 * passes * op.products(*size) if op.products else None
                 quick = is_last and name in ("sinusoid", "dcn4")
-                yield Case("op", op.make.__name__, name, sides, order, op.tolerance, flops=flops, quick=quick)
+                expected = None
+                if (name, order) == ("tenfold", "double") and op.make in _TOO_LARGE:
+                    del sides["reference"]
+                    expected = partial(in_parts, make, order, op.dcn4[0])
+                yield Case("op", op.make.__name__, name, sides, order, op.tolerance, expected, flops, quick=quick)

@@ -41,15 +41,38 @@ def _made(make: Callable[[], Problem], device: torch.device) -> Problem:
         return make()
 
 
-def _noise(like: Tensor, seed: int) -> Tensor:
-    """The same values on every side, in the layout that the side itself chose."""
-    generator = torch.Generator(like.device).manual_seed(seed)
-    values = torch.rand(like.shape, device=like.device, generator=generator).sub_(0.5)
-    return torch.empty_like(like).copy_(values)
+def _noise(shape: Sequence[int], seed: int, device: torch.device) -> Tensor:
+    return torch.rand(shape, device=device, generator=torch.Generator(device).manual_seed(seed)).sub_(0.5)
 
 
 def build(make: Callable[[], Problem], order: str, device: torch.device) -> Run:
-    function, leaves = _made(make, device)
+    return _run(_made(make, device), order, lambda shape, seed: _noise(shape, seed, device))
+
+
+def in_parts(make: Callable[[], Problem], order: str, tasks: int, device: torch.device) -> Answer:
+    """The answer of `build` for an op, `tasks` at a time. No shared input may have a first axis of that length."""
+    op, leaves = _made(make, device)
+    assert isinstance(op, functools.partial)
+    total, answers = len(leaves[0]), []
+    for start in range(0, total, tasks):
+        part = slice(start, start + tasks)
+
+        def noise(shape: Sequence[int], seed: int, part: slice = part) -> Tensor:
+            return _noise((total, *shape[1:]), seed, device)[part] if shape[0] == tasks else _noise(shape, seed, device)
+
+        own = [x[part] if len(x) == total else x for x in leaves]
+        answers.append(_run(Problem(functools.partial(op.func, *own, **op.keywords), own), order, noise).answer())
+    columns = {name: [answer[name] for answer in answers] for name in answers[0]}
+    return {name: torch.cat(xs) if len(xs[0]) == tasks else torch.stack(xs).sum(0) for name, xs in columns.items()}
+
+
+def _run(problem: Problem, order: str, noise: Callable[[Sequence[int], int], Tensor]) -> Run:
+    function, leaves = problem
+
+    def noise_like(x: Tensor, seed: int) -> Tensor:
+        """The same values on every side, in the layout that the side itself chose."""
+        return torch.empty_like(x).copy_(noise(x.shape, seed))
+
     incoming: list[Tensor] = []
     tangents: list[Tensor] = []
 
@@ -59,12 +82,12 @@ def build(make: Callable[[], Problem], order: str, device: torch.device) -> Run:
                 return [[function()]]
         output = function()
         if not incoming:
-            incoming.append(_noise(output, 1).requires_grad_(order == "double"))
+            incoming.append(noise_like(output, 1).requires_grad_(order == "double"))
         first = torch.autograd.grad(output, leaves, incoming, create_graph=order == "double")
         if order == "backward":
             return [output], first
         if not tangents:
-            tangents.extend(_noise(grad, 2 + index) for index, grad in enumerate(first))
+            tangents.extend(noise_like(grad, 2 + index) for index, grad in enumerate(first))
         return [output], first, torch.autograd.grad(first, [*leaves, *incoming], tangents, allow_unused=True)
 
     def answer() -> Answer:
