@@ -8,7 +8,5 @@ def decoder_mix(hidden: Tensor, weight: Tensor, bias: Tensor, choice: Tensor, la
     """hidden [T, P, G, I], weight [M, S, I], bias [S], choice [T, P, S] -> [T, P, M*G]."""
     matrices, heads, _ = weight.shape
     raw = fn.linear(hidden, weight.flatten(0, 1), bias.repeat(matrices))
-    shrunk = (raw - raw.clamp(-lambd, lambd)).unflatten(
-        -1, (matrices, heads)
-    )  # softshrink, in a form that compiles well
-    return (shrunk * choice[:, :, None, None]).sum(-1).transpose(2, 3).flatten(2)
+    shrunk = raw - fn.hardtanh(raw, -lambd, lambd)  # softshrink, in a form that compiles well
+    return (shrunk.unflatten(-1, (matrices, heads)) * choice[:, :, None, None]).sum(-1).transpose(2, 3).flatten(2)

@@ -8,6 +8,8 @@ from torch import Tensor
 def patches(x: Tensor, *window: int) -> Tensor:
     """x [T, N, H, W, C] -> what each kernel position sees, [T, N, C, P, H'*W']."""
     kernel, stride, padding, dilation = window[0:2], window[2:4], window[4:6], window[6:8]
+    if (kernel, stride, padding) == ((1, 1), (1, 1), (0, 0)):  # `unfold` would loop over the samples to copy them
+        return x.flatten(2, 3).mT.unsqueeze(3)
     columns = fn.unfold(x.flatten(0, 1).permute(0, 3, 1, 2), kernel, dilation, padding, stride)
     return columns.view(*x.shape[:2], x.shape[-1], kernel[0] * kernel[1], -1)
 
