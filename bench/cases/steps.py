@@ -12,7 +12,7 @@ from bench.case import Answer, Case, Run, Side, processor_sides, reference_backe
 from bench.cases import loops, rivals
 from bench.cases.workloads import WORKLOADS, Workload
 
-TOLERANCE = 0.02  # in float32, ReLU and softshrink kinks alone move a meta-gradient by about 0.5% of its norm
+TOLERANCE = 0.02  # in float32, ReLU and softshrink kinks alone move a meta-gradient by 0.1% to 1.6% of its norm
 
 _IMAGES = ("small", "5w1s", "20w1s", "5w1s_tenfold_tasks")
 METHODS = {

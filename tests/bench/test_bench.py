@@ -4,6 +4,7 @@ import dataclasses
 import json
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ sys.path.append(str(ROOT))
 from bench import memory  # noqa: E402
 from bench.__main__ import main  # noqa: E402
 from bench.case import Unavailable, WrongAnswer, check, reference_answer  # noqa: E402
-from bench.cases import all_cases, loops  # noqa: E402
+from bench.cases import all_cases, loops, ops, orders  # noqa: E402
 from bench.cases.workloads import WORKLOADS, Workload  # noqa: E402
 from bench.report import write_docs  # noqa: E402
 from bench.report.results import Results, record_id  # noqa: E402
@@ -146,3 +147,10 @@ def test_bad_arguments_get_one_line(arguments, message, tmp_path, capsys):
     assert main([*arguments, "--out", str(tmp_path)]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_an_op_in_parts_gives_the_whole_answer():
+    make = partial(ops.decoder_mix, 6, 1, 8, 4, 8, 4)
+    with dk.use_backend("reference"):
+        whole, parts = orders.build(make, "double", CPU).answer(), orders.in_parts(make, "double", 3, CPU)
+    assert check(parts, whole, 1) < 1e-5
