@@ -50,7 +50,7 @@ def _prepare(arguments: argparse.Namespace, path: Path) -> tuple[torch.device, R
         with fused_backend(device):
             pass
     except RuntimeError as error:
-        raise ValueError(f"{error} (a checkout needs `pip install -e .`)") from None
+        raise ValueError(str(error)) from None
     return device, Results.resume(path, describe_machine(device))
 
 

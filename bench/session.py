@@ -16,6 +16,10 @@ from bench.report.units import megabytes, seconds
 _BUDGETS = {"peak": 0.5, "op": 0.08, "layer": 0.1, "train": 0.6, "eval": 0.2}  # seconds of timed rounds for each side
 
 
+def _name(item: Any) -> str:
+    return record_id(item.originalname.removeprefix("test_"), *map(item.callspec.params.get, ("case", "side")))
+
+
 class Session:
     def __init__(self, cases: list[Case], device: torch.device, compile: bool, results: Results) -> None:
         self._cases, self._device, self._compile, self._results = cases, device, compile, results
@@ -44,12 +48,15 @@ class Session:
         ]
         metafunc.parametrize(("case", "side"), pairs)
 
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        item.extra_keyword_matches.add(_name(item))
+
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: Any, call: pytest.CallInfo) -> Iterator[None]:
         report: Any = yield
         if call.when != "call":
             return report  # type: ignore[return-value]
-        name = record_id(item.originalname.removeprefix("test_"), *map(item.callspec.params.get, ("case", "side")))
+        name = _name(item)
         if call.excinfo is None:
             record = self._measured
             shown = seconds(record["seconds"]) if "seconds" in record else megabytes(record["bytes"])
