@@ -14,6 +14,7 @@ from dcn_kernels.ops.op import Op, dense_per_task
 
 _HALF = (torch.float16, torch.bfloat16)
 _FLOATS = (torch.float32, torch.float64, *_HALF)
+_TRACERS = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 
 
 def run(op: Op, options: Options, **named: Tensor | None) -> tuple[Tensor, Any]:
@@ -34,7 +35,7 @@ def run(op: Op, options: Options, **named: Tensor | None) -> tuple[Tensor, Any]:
 def _run(op: Op, options: Options, inputs: list[Any]) -> tuple[Tensor, Any]:
     first = inputs[0]
     backend, compiling = backends.choose(first), torch.compiler.is_compiling()
-    if compiling and compiled.transformed():
+    if compiled.transformed() if compiling else _traced():
         backend = "reference"
     if first.shape[0] == 0:
         output, saved = op.allocate(inputs, options)
@@ -49,6 +50,13 @@ def _run(op: Op, options: Options, inputs: list[Any]) -> tuple[Tensor, Any]:
     if compiling:
         return compiled.run(op, backend, options, inputs)
     return autograd.apply(autograd.Forward, autograd.Plan(op, backend, options), *map(_laid_out, inputs, op.per_task))
+
+
+def _traced() -> bool:
+    """Whether `torch.jit.trace`, `make_fx` or fake tensors are following torch's ops. They cannot see a launch."""
+    return torch._C._is_tracing() or (
+        torch._C._len_torch_dispatch_stack() > 0 and any(map(torch._C._get_dispatch_mode, _TRACERS))
+    )
 
 
 def _laid_out(x: Tensor | None, per_task: bool) -> Tensor | None:

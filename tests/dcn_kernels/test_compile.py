@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.func import grad, jvp, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import dcn_kernels as dk
 from support.devices import DEVICE, DTYPE, FUSED, TOLERANCE, full_precision, needs_fused  # noqa: F401
@@ -57,6 +58,21 @@ def block(x, weight, scale):
 def block_inputs(tasks=2, samples=3, side=4):
     shapes = (tasks, samples, 2, side, side), (tasks, 5, 2, 3, 3), (tasks, 5)
     return [torch.randn(shape, device=DEVICE, dtype=DTYPE, requires_grad=True) for shape in shapes]
+
+
+def mixture(hidden, weight, bias, state):
+    return dk.decoder_mix(hidden, weight, bias, dk.firing_strengths(state))
+
+
+def mixture_inputs():
+    shapes = (2, 1, 3, 5), (3, 4, 5), (4,), (2, 1, 2)
+    return tuple(torch.rand(shape, device=DEVICE, dtype=DTYPE) for shape in shapes)
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
 
 
 def test_inductor_with_changing_shapes():
@@ -126,6 +142,23 @@ def test_transforms_around_compiled_code_are_right_or_raise(transform):
     compiled(state)
     with contextlib.suppress(RuntimeError):
         assert_agree([TRANSFORMS[transform](compiled, state)], [expected], TOLERANCE)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        torch.jit.trace,
+        lambda function, inputs: make_fx(function)(*inputs),
+        lambda function, inputs: make_fx(function, tracing_mode="fake")(*inputs),
+        lambda function, inputs: torch.export.export(Wrapped(function), inputs).module(),
+    ],
+    ids=["jit.trace", "make_fx", "fake tensors", "export"],
+)
+def test_a_trace_is_right_on_other_inputs(trace):
+    with torch.no_grad():
+        traced, others = trace(mixture, mixture_inputs()), mixture_inputs()
+        assert_agree([traced(*others)], [mixture(*others)], TOLERANCE)
 
 
 def test_autocast():
