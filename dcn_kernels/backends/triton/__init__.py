@@ -6,6 +6,7 @@ import functools
 import importlib
 import os
 import shutil
+import sysconfig
 from collections.abc import Callable
 
 import torch
@@ -37,10 +38,12 @@ def unavailable() -> str | None:
 def _unfit_for_gpu() -> str | None:
     if torch.version.hip:
         return "the kernels are for NVIDIA GPUs, and this torch is built for ROCm"
-    if max(map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))) < _OLDEST:
-        return "Triton needs a GPU of compute capability 8.0 (Ampere) or later"
+    if min(map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))) < _OLDEST:
+        return "Triton needs compute capability 8.0 (Ampere) or later; hide older GPUs with CUDA_VISIBLE_DEVICES"
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton needs a C compiler; install GCC or Clang"
+    if not os.path.exists(os.path.join(sysconfig.get_paths("posix_prefix")["include"], "Python.h")):
+        return "Triton needs Python's C headers; install them (python3-dev on Debian and Ubuntu)"
     return None
 
 

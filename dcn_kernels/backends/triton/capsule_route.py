@@ -29,6 +29,10 @@ TILES = (
     {"BLOCK_F": 16, "BLOCK_PIXELS": 8, "BLOCK_C": 32, "num_warps": 8},
 )
 
+# Where the softmax saturates, differences such as `logit - max` must be exactly zero, for u * u multiplies them.
+# A fused multiply-add would leave a product's rounding error there.
+UNFUSED = {"enable_fp_fusion": False}
+
 
 class Sizes(NamedTuple):
     channels: int
@@ -230,7 +234,7 @@ def launch(call: Call) -> None:
     assert call.saved is not None
     window, samples, before, after = geometry = Geometry.of(x, call.options).flattened()
     tasks, (channels, taps, states), dual = len(x), weight.shape, call.order == DOUBLE_BACKWARD
-    tile, units = fit(TILES, BLOCK_F=states, BLOCK_C=channels), tasks * taps
+    tile, units = fit(TILES, BLOCK_F=states, BLOCK_C=channels) | UNFUSED, tasks * taps
     input_steps, steps = (blocks(geometry.pixels(size), tile["BLOCK_PIXELS"]) for size in (before, after))
     channel_blocks = blocks(channels, tile["BLOCK_C"])
     splits = count_splits(units, steps, least=max(1, 32 // channel_blocks))
@@ -239,9 +243,11 @@ def launch(call: Call) -> None:
     common = samples, before, after, Sizes(channels, taps, states, iterations), window, dual
 
     def runner(kernel: object, *tensors: Tensor | None) -> Callable[..., None]:
-        return lambda *own: start(
-            kernel, units * own[-1], *inputs, sums, t_sums, *tensors, *own, steps, *common, **tile
-        )
+        def run(parts: Tensor, final: Tensor | None, first: int, last: int, splits: int) -> None:
+            arguments = *inputs, sums, t_sums, *tensors, parts, final, first, last, splits, steps, *common
+            start(kernel, units * splits, *arguments, **tile)
+
+        return run
 
     if call.order != BACKWARD:
         output = None if call.output is None else call.output.flatten(0, 1)

@@ -31,11 +31,15 @@ def fit(tiles: Sequence[Tile], **sizes: int) -> Tile:
     return next(tile for tile in tiles if all(tile[name] >= need for name, need in needs.items()))
 
 
-def blocks(size: int, block: int) -> int:
-    """How many blocks cover an axis that a kernel indexes in 32 bits."""
+def check_axis(size: int) -> int:
     if size > MAX_AXIS:
         raise ValueError(f"the triton backend takes up to 2**30 pixels, or values on one axis, in a task; got {size}")
-    return -(-size // block)
+    return size
+
+
+def blocks(size: int, block: int) -> int:
+    """How many blocks cover an axis that a kernel indexes in 32 bits."""
+    return -(-check_axis(size) // block)
 
 
 def count_splits(programs: int, steps: int, least: int = 4) -> int:

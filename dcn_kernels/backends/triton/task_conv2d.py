@@ -137,7 +137,6 @@ def launch(call: Call, pool: int = NO_POOL) -> None:
     def plan(sources: int, targets: int, source_size: Any, target_size: Any) -> tuple[Any, ...]:
         tile = fit(TILES, BLOCK_O=targets, BLOCK_K=geometry.taps * sources)
         steps = blocks(count_slots(samples, target_size, pool), tile["BLOCK_PIXELS"])
-        blocks(count_slots(samples, source_size, NO_POOL), 1)
         common = steps, samples, source_size, target_size, sources, targets, window, pool, multiply
         entry_blocks = blocks(geometry.taps * sources, tile["BLOCK_K"])
         return tile, steps, tasks * blocks(targets, tile["BLOCK_O"]), entry_blocks, common

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dcn_kernels.backends.triton.blocks import fetch, peel, wide
+from dcn_kernels.backends.triton.launching import check_axis
 
 
 class Window(NamedTuple):
@@ -33,6 +34,7 @@ class Geometry(NamedTuple):
     @classmethod
     def of(cls, x: Tensor, options: Sequence[float]) -> "Geometry":
         window, (samples, height, width) = Window(*map(int, options[-8:])), x.shape[1:4]
+        check_axis(samples * height * width)
         rows, columns = (
             (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
             for size, (kernel, stride, padding, dilation) in ((height, window[0::2]), (width, window[1::2]))

@@ -10,13 +10,14 @@ import pytest
 from support.triton_cases import IMAGES, MODELS
 from support.triton_compiler import launches_of, never_launched, precisions
 
-SHARED_MEMORY = 99 * 1024  # what a block may use on sm_86 and sm_89; sm_80 has 163 KiB, and sm_90 227 KiB
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm_80 has 163 KiB, but sm_86 and sm_89 get the same code with less
 CASES = (*MODELS, *IMAGES)
 PRODUCTS = ("grouped_linear", "decoder_mix", "task_conv2d", "task_linear", "conv_relu_pool")
 QUICK = {
     *((name, "ieee", capability) for name in CASES for capability in (80, 90)),
     *((name, "bfloat16", 90) for name in CASES if "dcn4" in name),
-    *((name, "tf32", 90) for name in ("decoder_mix dcn4", "decoder_mix one block wide", "task_conv2d dcn4")),
+    *((name, "tf32", 90) for name in ("decoder_mix dcn4", "task_conv2d dcn4")),
+    ("decoder_mix one block wide", "tf32", 80),
     ("decoder_mix dcn4", "float16", 80),
 }
 EVERY = [
@@ -37,7 +38,7 @@ def test_compiles(compiler, name, precision, capability):
     launches = compiler(launches_of, name, precision, capability)
     assert launches
     for launch in launches:
-        assert launch.shared <= SHARED_MEMORY, launch.kernel
+        assert launch.shared <= SHARED_MEMORY[capability], launch.kernel
         assert not re.search(r"\b(atom|red)\.", launch.ptx), f"{launch.kernel} is not deterministic"
         multiplies = name.startswith(PRODUCTS) and launch.kernel != "_add_parts"
         assert bool(re.search(r"mma(\.sync|_async)", launch.ptx)) == (multiplies and precision != "ieee")

@@ -97,3 +97,24 @@ def test_patch_moments(shape, window, splits):
         actual = dk.patch_moments(x.to(DEVICE), *window)
     with dk.use_backend("reference"):
         assert_agree([each.cpu().double() for each in actual], dk.patch_moments(x.double(), *window), 1e-5)
+
+
+def test_a_second_order_gradient_through_layers():
+    """Whole networks differ at their kinks, so the gradients are compared by their joint norm."""
+    torch.manual_seed(0)
+    decoder = dk.nn.Decoder(8, states=2, latent=(4, 4), hidden=(8, 4))
+    net = torch.nn.Sequential(
+        dk.nn.ConvBlock(
+            dk.nn.TaskConv2d(1, 4, 3, padding=1), dk.nn.BatchNorm(4, per_task=False, activation="relu", pool="mean")
+        ),
+        dk.nn.DCNConv2d(4, 6, (1, 2), decoder=decoder),
+        dk.nn.BatchNorm(6, per_task=True, activation="elu"),
+    )
+    x, results = torch.randn(3, 1, 4, 6), []
+    for backend, device, dtype in (("triton", DEVICE, torch.float32), ("reference", "cpu", torch.float64)):
+        parameters = list(net.to(device, dtype).parameters())
+        with dk.use_backend(backend), poisoned():
+            first = torch.autograd.grad(net(x.to(device, dtype)).sin().sum(), parameters, create_graph=True)
+            second = torch.autograd.grad(sum(each.square().sum() for each in first), parameters)
+        results.append(torch.cat([each.flatten().cpu().double() for each in second]))
+    assert (results[0] - results[1]).norm() < 1e-4 * results[1].norm()
