@@ -63,7 +63,7 @@ class Exceptions {
   std::uint64_t valid(Int word) const { return ~std::uint64_t{0} >> most(64 * (word + 1) - G_, 0); }
 
   const Int rows_, G_, words_;
-  Scratch<std::uint64_t> zeros_;
+  Zeros<std::uint64_t> zeros_;
   Scratch<Entry> entries_;
   const Entry* end_ = nullptr;
 };

@@ -87,7 +87,7 @@ class DecoderMix {
       if (fresh) {
         gemm<S>({count * H, Gp, I, at<S>(call.inputs[kWeight], 0, m * H * I), I, 1, hidden.by_width, Gp, heads, Gp,
                  Start<S>::by_row(bias), S(call.options[0])});
-        if (call.order != kForward) exceptions.note(heads, m * H, count * H);
+        if (call.order != kForward && call.options[0] > 0) exceptions.note(heads, m * H, count * H);
       }
       for (Int g = 0; g < G && output && factors;)
         g += G - g > 3 * lanes ? combine<4>(factors, heads, m, count, g) : combine<1>(factors, heads, m, count, g);

@@ -1,4 +1,5 @@
-// x [T, N, H, W, C] -> [T, 1 + K, K]: the mean, then the covariance, of the patches.
+// x [T, N, H, W, C] -> [T, 1 + K, K]: the mean, then the covariance, of the patches, with each tap but
+// the first taken as its difference from the first.
 #include "common/patches.h"
 
 namespace dcn::DCN_ISA {
@@ -15,6 +16,8 @@ void run(const Call& call) {
     Patches<S> patches(N, y, x, C, kChunkPixels);
     const Int* taps = patches.tap_offsets().table;
     Zeros<S> rows(patches.max_pixels() * Kp), part(K * Kp), centre(K);
+    Scratch<Int> firsts(K);
+    for (Int k = 0; k < K; ++k) firsts[k] = taps[k % C];
     Scratch<double> sums(K * Kp);
     for (Int pixel = 0; pixel < patches.max_pixels(); ++pixel) rows[pixel * Kp + K] = 1;  // gives the plain sums
 
@@ -23,15 +26,16 @@ void run(const Call& call) {
       const S* images = at<S>(call.inputs[0], t);
       for (Int c = 0, pixels = N * y.size * x.size; c < C; ++c) {
         S sum = 0;
-        for (Int i = 0; i < kPilots; ++i) sum += images[i * pixels / kPilots * C + c];
-        for (Int k = c; k < K; k += C) centre[k] = sum / kPilots;
+        for (Int i = 0; i < kPilots; ++i) sum += images[scattered(i, pixels) * C + c];
+        centre[c] = sum / kPilots;
       }
       sums.zero();
       patches.for_chunks(images, team, [&](const auto& chunk) {
         for (Int pixel = 0; pixel < chunk.pixels; ++pixel) {
           const S* __restrict patch = patches.data() + patches.pixel_offsets()[pixel];
           S* __restrict row = rows + pixel * Kp;
-          for (Int k = 0; k < K; ++k) row[k] = patch[taps[k]] - centre[k];
+          for (Int k = 0; k < C; ++k) row[k] = patch[taps[k]] - centre[k];
+          for (Int k = C; k < K; ++k) row[k] = patch[taps[k]] - patch[firsts[k]];
         }
         gemm<S>({K, Kp, chunk.pixels, rows, 1, Kp, rows, Kp, part, Kp});
         for (Int i = 0; i < K * Kp; ++i) sums[i] += part[i];

@@ -166,7 +166,7 @@ class TaskNorm {
     sums.zero();
     for (Int i = 0; i < kPilots; ++i)
       for (Int c = 0; c < C && team.leads(); c += lanes)
-        sums[2 * (c / lanes)] += x(i * counted / kPilots * C + c, C - c);
+        sums[2 * (c / lanes)] += x(scattered(i, counted) * C + c, C - c);
     finish_sums(team);
     for (Int i = 0; i < strips; ++i) channels[i].mean = sums[2 * i] * (S(1) / kPilots);
     centred_sums(x, team);

@@ -13,6 +13,9 @@ DCN_INLINE S* at(const Tensor& tensor, Int t = 0, Int offset = 0) {
   return tensor.data ? static_cast<S*>(tensor.data) + t * tensor.stride + offset : nullptr;
 }
 
+// The i-th of a few indices spread over [0, n) by the golden ratio, and so in step with no image's size.
+DCN_INLINE Int scattered(Int i, Int n) { return Int((i + 1) * 0.6180339887498949 * n) % n; }
+
 // Aligned working memory, not initialised.
 template <class T>
 class Scratch {

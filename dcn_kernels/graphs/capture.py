@@ -1,56 +1,102 @@
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from dcn_kernels.graphs.cuda import CudaGraph
-from dcn_kernels.graphs.replay import Replay
-
-Result = TypeVar("Result")
+from dcn_kernels.graphs.replay import Recording
+from dcn_kernels.graphs.watch import Result, Surroundings, Watch
 
 
 class Captured(Generic[Result]):
     """What `capture` returns."""
 
     def __init__(self, step: Callable[..., Result]) -> None:
+        self.active = False
+        """Whether the last call bypassed the step's Python code."""
         self._step = step
+        self._layout: list[Any] | None = None
         self._inputs: list[Tensor] = []
-        self._layout: list[tuple[object, ...]] = []
-        self._runner: CudaGraph[Result] | Replay[Result] | None = None
+        self._written: set[int] = set()  # the arguments that the step changes in place
+        self._calls: Iterator[Result] | None = None
 
     def __call__(self, *arguments: Tensor) -> Result:
         if not arguments or not all(isinstance(x, Tensor) and not x.requires_grad for x in arguments):
             raise TypeError("a captured step takes one or more tensors, which need no gradient")
-        layout: list[tuple[object, ...]] = [(x.shape, x.dtype, x.device) for x in arguments]
-        if self._runner is None and arguments[0].device.type in ("cpu", "cuda"):
-            self._layout, self._inputs = layout, [torch.empty_like(x) for x in arguments]
-            inputs, step, device = self._inputs, self._step, arguments[0].device
-            self._runner = (
-                CudaGraph(lambda: step(*inputs), device) if device.type == "cuda" else Replay(lambda: step(*inputs))
-            )
-        if self._runner is None or layout != self._layout:
+        layout = [(x.shape, x.dtype, x.device) for x in arguments]
+        if self._layout is None and arguments[0].device.type in ("cpu", "cuda"):
+            with torch.inference_mode(False):
+                self._layout, self._inputs = layout, [torch.empty_like(x) for x in arguments]
+        self.active = False
+        if layout != self._layout:
             return self._step(*arguments)
         torch._foreach_copy_(self._inputs, arguments)
-        return self._runner()
+        calls, self._calls = self._calls or self._each_call(), None  # an exception ends it, so the next call restarts
+        result, self._calls = next(calls), calls
+        for index in self._written:
+            arguments[index].copy_(self._inputs[index])
+        return result
 
-    @property
-    def active(self) -> bool:
-        """Whether calls now bypass the step's Python code."""
-        return self._runner is not None and self._runner.active
+    def _run(self) -> Result:
+        versions = [x._version for x in self._inputs]
+        result = self._step(*self._inputs)
+        self._written.update(index for index, x in enumerate(self._inputs) if x._version != versions[index])
+        return result
+
+    def _each_call(self) -> Iterator[Result]:
+        """Makes one call at a time. The longer a step has resisted recording, the rarer the attempts."""
+        plain_calls = 1  # the first creates lazy state and compiles kernels
+        while True:
+            for _ in range(plain_calls):
+                yield self._run()
+            yield from self._record_and_repeat()
+            plain_calls *= 8
+
+    def _record_and_repeat(self) -> Iterator[Result]:
+        """Watches two calls. If they work on the same memory, repeats the step while its surroundings stay the same."""
+        device = self._inputs[0].device
+        graph = CudaGraph(device) if device.type == "cuda" else None
+
+        def watched(watch: Watch) -> Result:
+            return graph.warm_up(partial(watch.run, self._run)) if graph else watch.run(self._run)
+
+        first = Watch(device) if graph else Recording(keep=False)
+        yield watched(first)
+        if not first.repeatable:
+            return
+        second: Any = Watch(device) if graph else Recording(keep=True)
+        surroundings = Surroundings(first)
+        result = watched(second)
+        steady = second.repeatable and first.outside.keys() == second.outside.keys()
+        if graph:  # on a GPU, the recording is a call of its own
+            yield result
+            if not (steady and surroundings.unchanged()):
+                return
+            result = graph.capture(self._run)
+        surroundings.step_ended()
+        yield result
+        result, repeat = tree_map_only(Tensor, Tensor.detach, result), (graph or second).replay
+        while steady and surroundings.unchanged():
+            repeat()
+            surroundings.restore_grads()
+            self.active = True
+            yield result
 
 
 def capture(step: Callable[..., Result]) -> Captured[Result]:
     """Speed up a function of tensors that is called again and again, such as a training step with its optimiser.
 
-    Each call still has the effect of one call of `step`. The first few run it; later ones repeat the tensor operations
-    that it made, on the same memory. So `step` must make the same operations every time: it may update tensors in place,
-    but its Python side effects do not recur, and Python numbers that it reads stay as they were. The tensors that it
-    returns are overwritten by the next call. A call with other shapes than the first runs `step` itself.
+    The first few calls run `step`; later ones repeat the tensor operations that it made, on the same memory. Its Python
+    code then no longer runs: its side effects do not recur, and the tensors that it returns are overwritten by the next
+    call. It runs again, and is recorded anew, when the mode of a module, a setting of an optimiser or the place of a
+    parameter changes. Any other Python value that it reads stays as it was, so pass what varies as a tensor.
 
-    On a GPU, reading a tensor's value on the host is an error. On a CPU such a step keeps running as it is, and so does
-    one that is too large to gain.
+    A step that reads a tensor's value on the host, or keeps its state in new tensors, keeps running as it is. So does a
+    call with other shapes than the first, and on a CPU a step too large to gain.
     """
     return Captured(step)

@@ -1,46 +1,35 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 import torch
 
-Result = TypeVar("Result")
-
-_WARM_UP_CALLS = 3  # they compile the kernels and create lazy state, which a capture may not do
+from dcn_kernels.graphs.watch import Result
 
 
-class CudaGraph(Generic[Result]):
-    """Runs `step` a few times on a side stream, then as a CUDA graph."""
+class CudaGraph:
+    """Runs a step on a side stream, as torch requires before a capture, and then captures it there."""
 
-    def __init__(self, step: Callable[[], Result], device: torch.device) -> None:
-        self._step, self._device = step, device
-        self._stream = torch.cuda.Stream(device)
-        self._calls = 0
-        self._captured: tuple[torch.cuda.CUDAGraph, Result] | None = None
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)
+        self._graph = torch.cuda.CUDAGraph()
 
-    @property
-    def active(self) -> bool:
-        return self._captured is not None
-
-    def __call__(self) -> Result:
-        with torch.cuda.device(self._device):
-            if self._calls < _WARM_UP_CALLS:
-                self._calls += 1
-                return self._warm_up()
-            if self._captured is None:  # capturing runs nothing, so the replay below is this call's step
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
-                    result = self._step()
-                self._captured = graph, result
-            graph, result = self._captured
-            graph.replay()
-            return result
-
-    def _warm_up(self) -> Result:
-        caller = torch.cuda.current_stream()
+    def warm_up(self, step: Callable[[], Result]) -> Result:
+        caller = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(caller)
         with torch.cuda.stream(self._stream):
-            result = self._step()
+            result = step()
         caller.wait_stream(self._stream)
         return result
+
+    def capture(self, step: Callable[[], Result]) -> Result:
+        """Capturing runs nothing, so this also replays the step."""
+        graph = torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local")
+        with torch.cuda.device(self._device), graph:
+            result = step()
+        self.replay()
+        return result
+
+    def replay(self) -> None:
+        with torch.cuda.device(self._device):
+            self._graph.replay()

@@ -8,7 +8,9 @@ from dcn_kernels.nn.functional import Convolution
 from dcn_kernels.nn.norm import BatchNorm
 from dcn_kernels.nn.scope import current_scope
 from dcn_kernels.nn.task_layers import TaskConv2d
+from dcn_kernels.nn.twin import has_hooks
 from dcn_kernels.ops.checks import window_output
+from dcn_kernels.ops.compiled import transformed
 from dcn_kernels.ops.conv_relu_pool import conv_relu_pool, patch_moments
 from dcn_kernels.ops.task_norm import fold_moments
 
@@ -23,9 +25,13 @@ class ConvBlock(nn.Module):
         self.conv, self.norm = conv, norm
 
     def forward(self, x: Tensor) -> Tensor:
+        return self._folded(x) if self._folds(x) else self.norm(self.conv(x))
+
+    def _folds(self, x: Tensor) -> bool:
+        """Whether folding is faster, and loses nothing: no derivative by `x`, and no hook on the layers it bypasses."""
         conv, norm = self.conv, self.norm
-        folds = (
-            not x.requires_grad
+        return (
+            not (x.requires_grad or transformed() or has_hooks(conv) or has_hooks(norm))
             and x.dim() == 4
             and x.shape[1] == conv.in_channels
             and conv.weight.numel() <= _SMALL_PATCH * conv.out_channels
@@ -35,7 +41,6 @@ class ConvBlock(nn.Module):
             and (norm.per_task or not current_scope().adapts(conv.weight, conv.bias))
             and backends.choose(x) != "reference"
         )
-        return self._folded(x) if folds else norm(conv(x))
 
     def _folded(self, x: Tensor) -> Tensor:
         """Fold the norm into the filters, so that one op does the rest."""
@@ -55,11 +60,8 @@ class ConvBlock(nn.Module):
 
 
 def _output_moments(filters: Tensor, bias: Tensor | None, mean: Tensor, covariance: Tensor) -> Tensor:
-    """The mean and variance `[T, 2, O]` of a convolution's output, from those of its patches.
-
-    Edge filters cancel most of the covariance, so this is done in float64.
-    """
+    """The mean and variance `[T, 2, O]` of a convolution's output, from those of its patches, in float64."""
     rows = filters.permute(0, 1, 3, 4, 2).flatten(2).double()
     mean = (rows * mean[:, None]).sum(2)
-    variance = ((rows @ covariance.double()) * rows).sum(2).clamp_min(0)
+    variance = ((rows @ covariance) * rows).sum(2).clamp_min(0)
     return torch.stack((mean if bias is None else mean + bias, variance), 1)

@@ -30,6 +30,25 @@ class Plan:
         return Plan(self.op, self.backend, self.options, needs)
 
 
+def _kinds(tensors: Sequence[Tensor | None]) -> list[object]:
+    return [None if x is None else (x.shape, x.dtype, x.device) for x in tensors]
+
+
+def _save(ctx: Any, *tensors: Tensor | None) -> None:
+    ctx.kinds = _kinds(tensors)
+    ctx.save_for_backward(*tensors)
+
+
+def _saved(ctx: Any) -> Sequence[Any]:
+    """The saved tensors. A hook or an assignment to `.data` can change them, and a kernel would read past their end."""
+    tensors = ctx.saved_tensors
+    if _kinds(tensors) != ctx.kinds:
+        raise RuntimeError(
+            f"a tensor that {ctx.plan.op.name} saved for its gradient has another shape, dtype or device"
+        )
+    return tensors
+
+
 def _wanted(ctx: Any, tensors: Sequence[Tensor | None]) -> list[bool]:
     """Which of a Function's tensor arguments lead to a gradient that the running backward pass was asked for.
 
@@ -103,13 +122,13 @@ class Forward(_Fused):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.plan, saved = inputs[0], output[1]
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs[1:], saved)
+        _save(ctx, *inputs[1:], saved)
         if saved is not None:
             ctx.mark_non_differentiable(saved)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        *inputs, saved = ctx.saved_tensors
+        *inputs, saved = _saved(ctx)
         needs = _wanted(ctx, inputs)
         if grad is None or not any(needs):
             return (None,) * (1 + len(inputs))
@@ -132,11 +151,11 @@ class Backward(_Fused):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.plan = inputs[0]
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs[1:])
+        _save(ctx, *inputs[1:])
 
     @staticmethod
     def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        tensors = ctx.saved_tensors
+        tensors = _saved(ctx)
         if all(tangent is None for tangent in tangents):
             return (None,) * (1 + len(tensors))
         return None, *apply(DoubleBackward, ctx.plan.wanting(_wanted(ctx, tensors)[:-1]), *tensors, *tangents), None

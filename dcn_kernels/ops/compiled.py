@@ -74,7 +74,7 @@ def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     if torch.is_grad_enabled():
         raise RuntimeError(_FIRST_ORDER)
     results = torch.ops.dcn_kernels.backward(*ctx.settings, tensors, ctx.needs, grads[0], saved)
-    no_options = None if ctx.settings[2] else []  # torch takes an empty list for a list of tensors
+    no_options: Any = None if ctx.settings[2] else []  # torch takes an empty list for a list of tensors
     return None, None, no_options, None, _placed(ctx.needs, results)
 
 

@@ -6,6 +6,7 @@ the norm folds into the filters, and the convolution's output need never be stor
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from dcn_kernels.backends.reference import conv_relu_pool as reference
@@ -28,8 +29,10 @@ def _moments_shape(x: Tensor, *window: int) -> Shape:
     return x.shape[0], 1 + patch, patch
 
 
-OP = Op(reference.conv_relu_pool, (True, True, True), _shape, couples=((), (), ()), low_precision=True)
-MOMENTS_OP = Op(moments_reference.patch_moments, (True,), _moments_shape)
+OP = Op(
+    reference.conv_relu_pool, (True, True, True), _shape, couples=((), (), ()), constant_input=True, low_precision=True
+)
+MOMENTS_OP = Op(moments_reference.patch_moments, (True,), _moments_shape, constant_input=True)
 
 
 def _check_images(x: Tensor, geometry: Shape) -> None:
@@ -55,7 +58,7 @@ def conv_relu_pool(
     if pool is None:
         raise ValueError("pool must be 'mean', 'max' or 'max_ceil', not None")
     options = pool_code(pool, *window_output(x.shape[3], x.shape[4], *geometry)), *geometry
-    y, _ = run(OP, options, x=x.detach().permute(0, 1, 3, 4, 2), weight=weight.permute(0, 3, 4, 1, 2), bias=bias)
+    y, _ = run(OP, options, x=x.permute(0, 1, 3, 4, 2), weight=weight.permute(0, 3, 4, 1, 2), bias=bias)
     return y.permute(0, 1, 4, 2, 3)
 
 
@@ -64,10 +67,20 @@ def patch_moments(
 ) -> tuple[Tensor, Tensor]:
     """The mean `[T, K]` and biased covariance `[T, K, K]` of the patches of images `[T, N, C, H, W]`.
 
-    A patch is `[kh, kw, C]`, flattened to K. The images must need no gradient.
+    A patch is `[kh, kw, C]`, flattened to K. The images must need no gradient. The results are float64, because a filter
+    that finds edges cancels most of the covariance.
     """
     check_shape("x", x, "T N C H W", {})
     geometry = window(x, kernel_size, stride, padding, dilation)
     _check_images(x, geometry)
-    moments, _ = run(MOMENTS_OP, geometry, x=x.permute(0, 1, 3, 4, 2))
-    return moments[:, 0], moments[:, 1:]
+    x = x.float() if x.is_floating_point() and x.element_size() < 4 else x
+    moments = run(MOMENTS_OP, geometry, x=x.permute(0, 1, 3, 4, 2))[0].double()
+    mean, covariance = _add_first_tap(moments, 2, x.shape[2]).split((1, moments.shape[2]), 1)
+    return mean[:, 0], _add_first_tap(covariance, 1, x.shape[2])
+
+
+def _add_first_tap(moments: Tensor, axis: int, channels: int) -> Tensor:
+    """From the differences that the op measures back to the taps themselves, along one axis."""
+    taps = moments.unflatten(axis, (-1, channels))
+    first, others = taps.split((1, taps.shape[axis] - 1), axis)
+    return torch.cat((first, others + first), axis).flatten(axis, axis + 1)

@@ -54,8 +54,10 @@ def _run(op: Op, options: Options, inputs: list[Any]) -> tuple[Tensor, Any]:
 
 def _traced() -> bool:
     """Whether `torch.jit.trace`, `make_fx` or fake tensors are following torch's ops. They cannot see a launch."""
-    return torch._C._is_tracing() or (
-        torch._C._len_torch_dispatch_stack() > 0 and any(map(torch._C._get_dispatch_mode, _TRACERS))
+    return (
+        torch._C._is_tracing()
+        or (torch._C._len_torch_dispatch_stack() > 0 and any(map(torch._C._get_dispatch_mode, _TRACERS)))
+        or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
     )
 
 

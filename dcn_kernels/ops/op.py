@@ -32,6 +32,8 @@ def _dense(tensor: Tensor | None, per_task: bool) -> Tensor | None:
     """`tensor` in the layout that `Call` promises. What all tasks share is copied once."""
     if tensor is None:
         return None
+    if tensor._is_zerotensor():  # autograd's zeros without memory, such as the derivative of a sign
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     if tensor.is_neg():
         tensor = tensor.resolve_neg()
     if tensor.is_contiguous() or (per_task and dense_per_task(tensor)):
@@ -59,6 +61,8 @@ class Op:
     """The shape of what the forward pass keeps for the derivatives, if anything."""
     couples: tuple[tuple[int, ...], ...] | None = None
     """For each input, the inputs with which its mixed second derivative can be non-zero. None means all."""
+    constant_input: bool = False
+    """Whether its first input can have no gradient."""
     low_precision: bool = False
     """Whether autocast runs it in half precision, as it does matrix products."""
 
@@ -86,6 +90,8 @@ class Op:
     def backward(
         self, backend: str, options: Options, needs: Sequence[bool], inputs: Tensors, saved: Tensor | None, grad: Tensor
     ) -> list[Tensor | None]:
+        if self.constant_input and needs[0]:
+            raise NotImplementedError(f"{self.name} gives x no gradient; task_conv2d and task_norm do")
         grads = _allocate(inputs, needs)
         call = Call(
             self.name, BACKWARD, options, self._dense(inputs), _dense(saved, False), None, _dense(grad, True), grads

@@ -2,6 +2,8 @@ import copy
 
 import pytest
 import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import dcn_kernels as dk
 from dcn_kernels.graphs import replay
@@ -42,7 +44,6 @@ def descent(learner):
 @pytest.mark.parametrize("name", SPECS)
 def test_captured_training_equals_plain_training(name, device):
     plain = build_learner(SPECS[name]).to(device)
-    plain.meta_loss(*episodes(SPECS[name], device))
     fast = copy.deepcopy(plain)
     steps = descent(plain), dk.capture(descent(fast))
     exact = {"rtol": 0, "atol": 0} if device == "cpu" else {"rtol": 1e-3, "atol": 1e-4}
@@ -87,13 +88,14 @@ def test_replay_is_faithful(step):
         lambda x: torch.from_numpy(x.numpy() + 1),
         lambda x: x + 1 if x[0] > 0 else x - 1,
         lambda x: x[x > 0],
+        lambda x: torch.tensor([x.sum(), x.mean()]),
     ],
 )
 def test_a_step_that_reads_values_keeps_running_as_it_is(step):
     captured = dk.capture(step)
-    for x in torch.randn(8, 3):
+    for x in torch.randn(16, 3):
         assert torch.equal(captured(x), step(x))
-    assert not captured.active
+        assert not captured.active
 
 
 def test_a_large_step_keeps_running_as_it_is(monkeypatch):
@@ -111,3 +113,121 @@ def test_each_call_runs_once_whatever_its_shape(device):
     for size in (2, 2, 2, 2, 5, 2, 2):
         captured(torch.ones(size, device=device))
     assert total == 17
+
+
+class Loop:
+    """An ordinary training loop. `wrap` is `dk.capture` or does nothing."""
+
+    def __init__(self, wrap):
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.3), nn.Linear(8, 1))
+        self.optimizer = torch.optim.SGD(self.net.parameters(), 0.05, momentum=0.5)
+        self.total = torch.zeros(())
+        self.step = wrap(self.inside)
+
+    def inside(self, x):
+        self.optimizer.zero_grad()
+        loss = self.differentiate(x)
+        self.optimizer.step()
+        return loss
+
+    def differentiate(self, x):
+        loss = self.net(x).square().mean()
+        loss.backward()
+        return loss.detach()
+
+    def __call__(self, index, x):
+        return self.step(x)
+
+
+class OptimiserOutside(Loop):
+    inside = Loop.differentiate
+
+    def __call__(self, index, x):
+        if index % 20 < 18:  # now and then, gradients accumulate
+            self.optimizer.zero_grad()
+        loss = self.step(x)
+        self.optimizer.step()
+        return loss
+
+
+class Scheduled(Loop):
+    def __call__(self, index, x):
+        self.optimizer.param_groups[0]["lr"] = 0.05 / (1 + index // 7)
+        return self.step(x)
+
+
+class ChangesMode(Loop):
+    def __call__(self, index, x):
+        self.net.train(index < 6)
+        return self.step(x)
+
+
+class AssignsData(Loop):
+    def inside(self, x):
+        self.net.zero_grad()
+        loss = self.differentiate(x)
+        for parameter in self.net.parameters():
+            parameter.data = parameter.data - 0.05 * parameter.grad
+        return loss
+
+
+class RebindsState(Loop):
+    def inside(self, x):
+        self.total = self.total + super().inside(x)
+        return self.total
+
+
+class Checkpointed(Loop):
+    def differentiate(self, x):
+        loss = checkpoint(self.net, x, use_reentrant=False).square().mean()
+        loss.backward()
+        return loss.detach()
+
+
+@pytest.mark.parametrize(
+    ("loop", "replays"),
+    [
+        (Loop, True),
+        (OptimiserOutside, True),
+        (Scheduled, True),
+        (ChangesMode, True),
+        (AssignsData, False),
+        (RebindsState, False),
+        (Checkpointed, False),
+    ],
+)
+def test_ordinary_loops_train_as_they_do_uncaptured(loop, replays):
+    def losses(wrap):
+        run, active = loop(wrap), False
+        for index in range(30):
+            yield run(index, torch.randn(4, 3)).item()
+            active |= getattr(run.step, "active", False)
+        assert active == (replays and wrap is dk.capture)
+
+    assert list(losses(dk.capture)) == list(losses(lambda step: step))
+
+
+def test_an_argument_changes_in_place():
+    x, step = torch.zeros(2), dk.capture(lambda x: x.add_(1))
+    for _ in range(6):
+        step(x)
+    assert step.active
+    assert x.tolist() == [6, 6]
+
+
+def test_an_array_is_read_afresh_and_left_alone():
+    array = torch.zeros(1).numpy()
+    step = dk.capture(lambda x: x + torch.from_numpy(array))
+    for index in range(6):
+        array[0] = index
+        assert step(torch.zeros(1)) == index == array[0]
+
+
+def test_a_call_after_an_error_works():
+    step = dk.capture(lambda index: torch.arange(3.0).index_select(0, index))
+    for failing in (0, 2, 5):
+        for _ in range(failing):
+            assert step(torch.tensor([2])) == 2
+        with pytest.raises(IndexError):
+            step(torch.tensor([3]))

@@ -66,7 +66,7 @@ def _shrink(
     raw += load(bias, head, 0, True)
     t_raw = _add_head(zero, t_hidden, weight, task, position, matrix, group, head, SIZES, PRECISION, BLOCK_I)
     t_raw = _add_head(t_raw, hidden, t_weight, task, position, matrix, group, head, SIZES, PRECISION, BLOCK_I)
-    live = tl.abs(raw) > lambd
+    live = (tl.abs(raw) > lambd) | (lambd == 0)
     shrunk = raw - tl.minimum(tl.maximum(raw, -lambd), lambd)
     return shrunk, tl.where(live, t_raw + load(t_bias, head, 0, True), 0.0), live
 

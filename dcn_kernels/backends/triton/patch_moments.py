@@ -12,6 +12,14 @@ from dcn_kernels.backends.triton.windows import Geometry, patches, unravel
 TILES = ({"BLOCK_PIXELS": 64, "BLOCK_K": 16}, {"BLOCK_PIXELS": 32, "BLOCK_K": 32})
 
 
+@triton.jit
+def _differences(x, task, place, entry, size, CHANNELS: tl.constexpr, WINDOW: tl.constexpr):
+    """The first tap of each patch, and the other taps less the first."""
+    first = patches(x, task, place, entry % CHANNELS, size, CHANNELS, WINDOW, False).to(tl.float32)
+    values = patches(x, task, place, entry, size, CHANNELS, WINDOW, False).to(tl.float32)
+    return values - tl.where(entry[None, :] >= CHANNELS, first, 0.0)
+
+
 @triton.jit(do_not_specialize=["splits", "steps", "samples"])
 def _mean(
     x, parts, splits, steps, samples, before, after,
@@ -24,14 +32,14 @@ def _mean(
     total = tl.zeros((BLOCK_PIXELS, BLOCK_K), tl.float32)
     for block in range(split, steps, splits):
         place = unravel(span(block, BLOCK_PIXELS)[:, None], samples, after)
-        total += patches(x, task, place, entry, before, CHANNELS, WINDOW, False).to(tl.float32)
+        total += _differences(x, task, place, entry, before, CHANNELS, WINDOW)
     store(parts, part, entry, entry < ENTRIES, tl.sum(total, 0) / (samples * after[0] * after[1]))
 
 
 @triton.jit
 def _centred(x, mean, task, place, entry, size, CHANNELS: tl.constexpr, WINDOW: tl.constexpr):
     centre = load(mean, task, entry, entry < WINDOW.kernel_h * WINDOW.kernel_w * CHANNELS)
-    values = patches(x, task, place, entry, size, CHANNELS, WINDOW, False).to(tl.float32)
+    values = _differences(x, task, place, entry, size, CHANNELS, WINDOW)
     return tl.where(place[3], values - centre[None, :], 0.0)
 
 

@@ -5,6 +5,7 @@ import threading
 import pytest
 import torch
 from support.ops import MAKERS, SMALL, Case, assert_agree, make_case, three_orders
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import dcn_kernels as dk
 from dcn_kernels.backends import cpu
@@ -243,3 +244,69 @@ def test_an_output_of_more_than_two_to_the_31_elements():
     assert torch.equal(
         dk.decoder_mix(hidden, weight, bias, choice)[-1:], dk.decoder_mix(hidden[-1:], weight, bias, choice[-1:])
     )
+
+
+def test_a_saved_tensor_that_comes_back_changed_is_refused():
+    keywords = {key: x.requires_grad_() for key, x in arguments("task_linear").items()}
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.bfloat16, lambda x: x):
+        loss = dk.task_linear(**keywords).sum()
+    with pytest.raises(RuntimeError, match="another shape, dtype or device"):
+        loss.backward()
+
+
+def test_the_memoryless_zeros_of_an_absolute_error():
+    def meta_gradient():
+        (grad,) = torch.autograd.grad(dk.task_linear(x, weight).abs().mean(), weight, create_graph=True)
+        return torch.autograd.grad(dk.task_linear(x, weight - 0.1 * grad).square().sum(), weight)
+
+    x, weight = randn(2, 3, 4), randn(2, 5, 4, requires_grad=True)
+    with dk.use_backend("reference"):
+        expected = meta_gradient()
+    torch.testing.assert_close(meta_gradient(), expected)
+
+
+def test_a_threshold_of_zero_passes_the_gradient_of_heads_that_are_zero():
+    case = Case(lambda *tensors: dk.decoder_mix(*tensors, lambd=0), list(arguments("decoder_mix").values()))
+    case.inputs[1].zero_(), case.inputs[2].zero_()
+    expected = three_orders(case, "reference")
+    assert expected[2].abs().min() > 0
+    assert_agree(three_orders(case, "cpu"), expected, 1e-10)
+
+
+def first_block():
+    norm = dk.nn.BatchNorm(4, per_task=True, activation="relu", pool="mean")
+    return dk.nn.ConvBlock(dk.nn.TaskConv2d(1, 4, 3, bias=False), norm)
+
+
+def test_a_folded_block_keeps_the_edges_of_smooth_bright_images():
+    block, x = first_block(), 255 * torch.rand(64, 1, 1, 1) + 0.1 * randn(64, 1, 12, 12)
+    block.conv.weight.data -= block.conv.weight.data.mean((2, 3), keepdim=True)
+    actual = block(x)
+    with dk.use_backend("reference"):
+        assert_agree([actual.double()], [block.double()(x.double())], 5e-4)
+
+
+def test_a_block_under_a_transform_has_its_input_gradient():
+    block, x = first_block(), randn(2, 3, 1, 6, 6)
+    gradient = torch.func.grad(lambda x: torch.vmap(block)(x).square().sum())
+    with dk.use_backend("reference"):
+        expected = gradient(x)
+    torch.testing.assert_close(gradient(x), expected, rtol=1e-3, atol=1e-4)
+
+
+def test_images_that_need_a_gradient_under_vmap_are_refused():
+    mean = torch.vmap(lambda x: dk.patch_moments(x, 3)[0])(randn(2, 1, 2, 1, 4, 4, requires_grad=True))
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        mean.sum().backward()
+
+
+def test_a_block_runs_the_hooks_of_its_layers():
+    block, seen = first_block(), []
+    block.conv.register_forward_hook(lambda *_: seen.append("conv"))
+    block(randn(3, 1, 6, 6))
+    assert seen == ["conv"]
+
+
+def test_tracing_before_dispatch_sees_the_computation():
+    traced, state = make_fx(dk.firing_strengths, pre_dispatch=True)(randn(2, 3)), randn(2, 3)
+    torch.testing.assert_close(traced(state), dk.firing_strengths(state))

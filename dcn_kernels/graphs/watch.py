@@ -1,0 +1,156 @@
+"""Watching a step run, to learn whether repeating its tensor operations would do what the step does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Result = TypeVar("Result")
+
+aten = torch.ops.aten
+_EXPORTS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
+_FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+
+
+def tensors_in(tree: Any) -> Iterator[Tensor]:
+    if isinstance(tree, Tensor):
+        yield tree
+    elif isinstance(tree, tuple | list):
+        for branch in tree:
+            yield from tensors_in(branch)
+
+
+def address(x: Tensor) -> int:
+    return x.untyped_storage().data_ptr()
+
+
+class _Functions(TorchFunctionMode):
+    """Sees what never reaches the dispatcher: reads of values by the host, and the leaves that a step uses."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.reads_values = False
+        self.leaves: set[Tensor] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        listed = func in _FROM_LISTS and list(tensors_in([each for each in args if not isinstance(each, Tensor)]))
+        self.reads_values |= func in _EXPORTS or bool(listed)
+        self.leaves.update(x for x in tensors_in(args) if x.requires_grad and x.is_leaf)
+        return func(*args, **(kwargs or {}))
+
+
+class Watch(TorchDispatchMode):
+    """Runs a step once, seeing each operator below autograd."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+        self.repeatable = True
+        self.outside: dict[int, object] = {}
+        """The memory that the step used but did not allocate, held so that no other takes its address."""
+        self.leaves: list[Tensor] = []
+        """Those in that memory that take a gradient."""
+        self.modules: set[nn.Module] = set()
+        self.optimizers: set[Optimizer] = set()
+        self._own = {0}
+        self._random_state = torch.get_rng_state()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import the compiler, which takes seconds
+
+    def run(self, step: Callable[[], Result]) -> Result:
+        with (
+            register_module_forward_pre_hook(lambda module, _: self.modules.add(module)),
+            register_optimizer_step_pre_hook(lambda optimizer, *_: self.optimizers.add(optimizer)),
+            _Functions() as functions,
+            self,
+        ):
+            result = step()
+        self._check_generator()
+        self.repeatable &= not functions.reads_values
+        self.leaves = [x for x in functions.leaves if self.repeatable and address(x) not in self._own]
+        return result
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not self.repeatable or func.namespace == "profiler":
+            return func(*args, **kwargs)
+        if is_random := torch.Tag.nondeterministic_seeded in func.tags:
+            self._check_generator()
+        result = func(*args, **kwargs)
+        if is_random:
+            self._random_state = torch.get_rng_state()
+        inputs, outputs = list(tensors_in((args, *kwargs.values()))), list(tensors_in(result))
+        self.repeatable &= self._is_static(func, args, inputs, outputs, result)
+        if self.repeatable:
+            if func is aten.lift_fresh.default:
+                inputs = []
+            self.use(inputs)
+            known = set(map(address, inputs))
+            fresh = [y for y in outputs if address(y) not in known]
+            self._own.update(map(address, fresh))
+            self.note(func, args, kwargs, result, fresh)
+        return result
+
+    def use(self, tensors: list[Tensor]) -> None:
+        self.outside.update((address(x), x.untyped_storage()) for x in tensors if address(x) not in self._own)
+
+    def note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any, fresh: list[Tensor]) -> None:
+        """Told of each operator that can be repeated, and of those of its outputs that are in new memory."""
+
+    def _check_generator(self) -> None:
+        """Setting the generator's state, as activation checkpointing does, is not an operator."""
+        self.repeatable &= self._random_state.equal(torch.get_rng_state())
+
+    def _is_static(self, func: Any, args: Any, inputs: list[Tensor], outputs: list[Tensor], result: Any) -> bool:
+        """Whether an operator only fills dense tensors, in a way that their values cannot redirect."""
+        if any(x.layout != torch.strided or x._is_zerotensor() for x in inputs + outputs):
+            return False
+        if func is aten.lift_fresh.default:  # memory that cannot be resized is an array's, which Python may change
+            return result.untyped_storage().resizable()
+        if func is aten.index.Tensor:
+            return not any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
+        if func._schema.is_mutable and any(x.device != self.device for x in tensors_in(args[0])):
+            return False
+        by_values = torch.Tag.dynamic_output_shape in func.tags or torch.Tag.data_dependent_output in func.tags
+        return not by_values and (result is None or isinstance(result, Tensor | tuple | list))
+
+
+class Surroundings:
+    """The Python state that a watched step depends on, and that ordinary training loops change between steps."""
+
+    def __init__(self, watch: Watch) -> None:
+        self._leaves, self._modules, self._optimizers = watch.leaves, list(watch.modules), list(watch.optimizers)
+        self._before = self._state()
+        self._grads: list[tuple[Tensor, Tensor | None]] = []
+
+    def step_ended(self) -> None:
+        """Note the gradients that the step left on its leaves."""
+        self._grads = [(leaf, leaf.grad) for leaf in self._leaves]
+
+    def unchanged(self) -> bool:
+        return self._state() == self._before
+
+    def restore_grads(self) -> None:
+        for leaf, grad in self._grads:
+            if leaf.grad is not grad:
+                leaf.grad = grad
+
+    def _state(self) -> list[object]:
+        settings = [
+            each for optimizer in self._optimizers for group in optimizer.param_groups for each in group.values()
+        ]
+        return [
+            torch.is_grad_enabled(),
+            [module.training for module in self._modules],
+            [(leaf.data_ptr(), leaf.requires_grad, leaf.grad is None) for leaf in self._leaves],
+            [id(each) if isinstance(each, Tensor | list) else each for each in settings],
+        ]
