@@ -106,8 +106,8 @@ def launch(call: Call) -> None:
         pairs = (x, weight, None, None) if call.order == FORWARD else (varied_x, weight, x, varied_weight)
         start(_multiply, steps * output_blocks, *pairs, call.output, *common, TRANSPOSED=False, **tile)
     if dx is not None:
-        pairs = call.grad, varied_weight, None, None
-        start(_multiply, steps * input_blocks, *pairs, dx, *common, TRANSPOSED=True, **tile)
+        pair = call.grad, varied_weight
+        start(_multiply, steps * input_blocks, *pair, None, None, dx, *common, TRANSPOSED=True, **tile)
     if dweight is not None:
         programs = input_blocks * output_blocks
         splits = count_splits(programs, steps)
