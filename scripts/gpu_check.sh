@@ -46,7 +46,7 @@ files=("$kernels"/test_{gpu,orders,faults}.py tests/dcn_kernels/test_{transforms
 "${pytest[@]}" --collect-only -m "slow or not slow" "${files[@]}" > "$out/collected.txt"
 report "collecting tests" $?
 mapfile -t tests < <(grep '^tests/.*::' "$out/collected.txt")
-shares=$(nproc)
+shares=$(env -u OMP_NUM_THREADS nproc)
 ((shares <= 12)) || shares=12
 processes=()
 for ((share = 0; share < shares && share < ${#tests[@]}; share++)); do
