@@ -1,5 +1,7 @@
 """Small learners and episodes for the tests of every method."""
 
+from itertools import islice
+
 import torch
 
 from dcn_meta.models import NETWORKS, LearnerSpec, build_learner
@@ -30,3 +32,15 @@ def random_episodes(spec, tasks=2, shots=WAYS + 1, queries=3, dtype=torch.float6
     support_y = torch.stack([torch.randperm(shots) % spec.outputs for _ in range(tasks)])
     support_x, query_x = (torch.rand(tasks, count, *spec.input_shape, dtype=dtype) for count in (shots, queries))
     return support_x, support_y, query_x, torch.randint(spec.outputs, (tasks, queries))
+
+
+def trained_accuracy(spec, data, steps, shots):
+    """The accuracy in evaluation mode on test tasks, after training for `steps` steps."""
+    learner = build_learner(spec)
+    optimizer = torch.optim.Adam(learner.parameters(), 5e-3)
+    for episodes in islice(data.episodes("train", shots=shots, queries=shots).stream(6), steps):
+        optimizer.zero_grad()
+        learner.meta_loss(*episodes.tensors()).backward()
+        optimizer.step()
+    *inputs, targets = data.episodes("test", shots=shots, queries=4).batch(0, 20).tensors()
+    return (learner.eval()(*inputs).argmax(2) == targets).float().mean()

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 import dcn_kernels as dk
 from dcn_meta.data import Synthetic
 from dcn_meta.models import LearnerSpec, build_learner
-from support.learners import INNER_LOOP, METHODS, WAYS, jittered, random_episodes, small_spec
+from support.learners import INNER_LOOP, METHODS, WAYS, jittered, random_episodes, small_spec, trained_accuracy
 
 SPECS = {
     **{method: small_spec(method, rates="log") for method in METHODS},
@@ -162,15 +162,8 @@ def test_memory_does_not_grow_with_evaluation_steps(method):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_briefly_trained_learner_is_well_above_chance_in_evaluation(method):
-    data = Synthetic("blobs")
-    learner = build_learner(LearnerSpec(method, "mlp", data.input_shape, 5, inner_steps=2))
-    optimizer = torch.optim.Adam(learner.parameters(), 3e-3)
-    for _, episodes in zip(range(30), data.episodes("train", shots=2, queries=2).stream(4), strict=False):
-        optimizer.zero_grad()
-        learner.meta_loss(*episodes.tensors()).backward()
-        optimizer.step()
-    *inputs, targets = data.episodes("test", shots=2, queries=4).batch(0, 20).tensors()
-    assert (learner.eval()(*inputs).argmax(2) == targets).float().mean() > 0.7
+    spec = LearnerSpec(method, "mlp", (2,), 5, inner_steps=2)
+    assert trained_accuracy(spec, Synthetic("blobs"), steps=30, shots=2) > 0.7
 
 
 @pytest.mark.parametrize("method", METHODS)

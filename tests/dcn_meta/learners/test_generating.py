@@ -5,8 +5,10 @@ import torch
 from torch import nn
 
 from dcn_kernels.nn import GeneratedConv2d, GeneratedLinear, TaskLinear
+from dcn_meta.data import Synthetic
 from dcn_meta.learners import LEO, LGMNet
-from support.learners import jittered, random_episodes, small_spec
+from dcn_meta.models import LearnerSpec
+from support.learners import jittered, random_episodes, small_spec, trained_accuracy
 
 EPISODES = random_episodes(small_spec("leo", "mlp"), dtype=torch.float32)
 
@@ -79,3 +81,12 @@ def test_lgm_weights_follow_the_support_set_but_not_its_labels():
 def test_what_cannot_work_is_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_the_context_encoder_finds_the_centre_of_the_circles():
+    data = Synthetic("circles")
+    with_encoder, without = (
+        trained_accuracy(LearnerSpec("lgm", "mlp", (2,), 5, context_encoder=encoder), data, steps=300, shots=5)
+        for encoder in (True, False)
+    )
+    assert with_encoder > without + 0.15
