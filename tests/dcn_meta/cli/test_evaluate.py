@@ -91,3 +91,10 @@ def test_a_folder_keeps_its_split_when_it_grows_and_moves(dcn):
 def test_bad_input_gives_one_line(dcn, arguments, message):
     dcn("train blobs --method maml --steps 1 --tasks 1 --out run")
     assert message in dcn.refuses("eval", arguments)
+
+
+def test_no_sinusoid_task_diverges_with_more_inner_steps_than_in_training(dcn):
+    assert dcn("train", "sinusoid", "--steps", 300, "--out", "run").status == 0
+    score = dcn("eval", "run", "--json").json
+    assert (score["episodes"], score["inner_steps"], score["non_finite"]) == (15_000, 10, 0)
+    assert score["mean"] < 2  # predicting zero scores 4.25
