@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import sys
 import uuid
 import warnings
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from .files import File
 
 _VERSION = 1
 """Raised whenever a change to decoding changes the arrays."""
+_WORTH_A_NOTICE = 1000
 
 
 def cache_folder() -> Path:
@@ -43,6 +45,8 @@ def cached(root: Path, recipe: object, files: Sequence[File], compute: Callable[
     path = cache_folder() / "arrays" / f"{slot}-{content}.npy"
     with contextlib.suppress(OSError, ValueError, EOFError):
         return _read(path)
+    if len(files) >= _WORTH_A_NOTICE:
+        print(f"Preparing {len(files):,} images; later runs will find them in the cache", file=sys.stderr, flush=True)
     values = compute()
     try:
         _write(path, values)

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as fn
 from torch import Tensor, nn
 
+from dcn_kernels.ops.checks import check_tensor
+
 State = TypeVar("State")
 Loss = Callable[[Tensor, Tensor], Tensor]
 """Maps outputs `[B, ...]` and targets `[B, ...]` to their mean loss, as `torch.nn.functional`'s losses do."""
@@ -45,6 +47,7 @@ def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 def check_samples(name: str, x: Tensor, tasks: int | None = None) -> None:
     """Raise unless `x` is `[T, N, ...]` with at least one task and one sample."""
+    check_tensor(name, x)
     if x.dim() < 3 or 0 in x.shape[:2]:
         raise ValueError(f"{name} must be [tasks, samples, ...] and not empty, got shape {tuple(x.shape)}")
     if tasks is not None and len(x) != tasks:
@@ -54,6 +57,7 @@ def check_samples(name: str, x: Tensor, tasks: int | None = None) -> None:
 def check_support(support_x: Tensor, support_y: Tensor) -> None:
     """Raise unless every support sample has a target."""
     check_samples("support_x", support_x)
+    check_tensor("support_y", support_y)
     if support_y.shape[:2] != support_x.shape[:2]:
         raise ValueError(
             f"support_y must start with support_x's [tasks, samples] = {list(support_x.shape[:2])}, "
@@ -83,7 +87,10 @@ class Learner(nn.Module, ABC, Generic[State]):
         return self.predict(self.adapt(support_x, support_y), query_x)
 
     def meta_loss(self, support_x: Tensor, support_y: Tensor, query_x: Tensor, query_y: Tensor) -> Tensor:
-        """The outer objective: the mean over tasks of the query loss, plus any penalty that the method has."""
+        """The outer objective: the mean over tasks of the query loss, plus any penalty that the method has.
+
+        It has a gradient only in training mode.
+        """
         state = self.adapt(support_x, support_y)
         loss = self.mean_loss(self.predict(state, query_x), query_y)
         penalty = self.penalty(state)

@@ -9,6 +9,7 @@ from dcn_meta.training.settings import Settings
 
 _VALIDATION_SHARE = 0.1
 _MOST_EPISODES = 1000
+_LEAST_SINUSOIDS = 500  # they are cheap, and their errors so skewed that a few mislead
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,9 @@ class Plan:
         steps, count, episodes = settings.steps, min(settings.snapshots, settings.steps), settings.val_episodes
         if episodes is None:
             budget = int(_VALIDATION_SHARE * steps * settings.tasks / _evaluation_cost(settings))
-            count = max(1, min(count, budget // settings.tasks))
-            episodes = max(settings.tasks, min(_MOST_EPISODES, budget // count))
+            least = max(settings.tasks, _LEAST_SINUSOIDS if settings.data.name == "sinusoid" else 0)
+            count = max(1, min(count, budget // least))
+            episodes = max(least, min(_MOST_EPISODES, budget // count))
         snapshots = settings.ensemble_steps or [steps * (n + 1) // count for n in range(count)]
         return Plan(settings.log_every or max(1, min(100, steps // 50)), frozenset({*snapshots, steps}), episodes)
 

@@ -83,6 +83,8 @@ _ROWS: list[tuple[dict[str, str | Container[Any]], Values]] = [
     ({"recipe": "default", "data": "sinusoid"}, {
         "steps": 14_000, "optimizer.lr": 5e-3, "learner.inner_steps": 5, "learner.inner_lr": 0.003,
     }),
+    ({"recipe": "default", "data": "omniglot"}, {"data.shift": 2}),
+    ({"recipe": "default", "data": "omniglot", "method": "dcn"}, {"optimizer.lr": 0.01, "optimizer.rate_scale": 3.0}),
     ({"recipe": "default", "data": _PHOTOS}, {"optimizer.lr": 1e-3}),
     ({"recipe": "default", "data": "miniimagenet"}, {"steps": 40_000, "optimizer.weight_decay": 1.5e-4}),
     ({"recipe": "default", "network": "densenet"}, {
