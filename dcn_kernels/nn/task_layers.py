@@ -39,7 +39,7 @@ class TaskConv2d(nn.Conv2d):
         )
 
     def _beats_torch(self, x: Tensor) -> bool:
-        """Whether the C++ kernel is faster even with one set of filters, which it is where it uses Winograd's method."""
+        """Whether the C++ kernel is faster even with one set of filters, as it is with Winograd's method."""
         return (
             (self.kernel_size, self.stride, self.dilation, self.groups) == ((3, 3), (1, 1), (1, 1), 1)
             and min(self.in_channels, self.out_channels) >= 32

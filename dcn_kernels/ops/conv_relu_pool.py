@@ -67,8 +67,8 @@ def patch_moments(
 ) -> tuple[Tensor, Tensor]:
     """The mean `[T, K]` and biased covariance `[T, K, K]` of the patches of images `[T, N, C, H, W]`.
 
-    A patch is `[kh, kw, C]`, flattened to K. The images must need no gradient. The results are float64, because a filter
-    that finds edges cancels most of the covariance.
+    A patch is `[kh, kw, C]`, flattened to K. The images must need no gradient. The results are float64, because a
+    filter that finds edges cancels most of the covariance.
     """
     check_shape("x", x, "T N C H W", {})
     geometry = window(x, kernel_size, stride, padding, dilation)

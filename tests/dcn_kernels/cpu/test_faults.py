@@ -4,11 +4,11 @@ import threading
 
 import pytest
 import torch
-from support.ops import MAKERS, SMALL, Case, assert_agree, make_case, three_orders
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import dcn_kernels as dk
 from dcn_kernels.backends import cpu
+from support.ops import MAKERS, SMALL, Case, assert_agree, make_case, three_orders
 
 randn = torch.randn
 

@@ -4,11 +4,11 @@ import contextlib
 
 import pytest
 import torch
-from support.ops import AWKWARD, MAKERS, SMALL, Case, assert_agree, make_case, three_orders
 from torch.autograd import gradcheck, gradgradcheck
 
 import dcn_kernels as dk
 from dcn_kernels.backends import cpu
+from support.ops import AWKWARD, MAKERS, SMALL, Case, assert_agree, make_case, three_orders
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-4}
 
