@@ -46,7 +46,8 @@ class Captured(Generic[Result]):
         versions = [x._version for x in self._inputs]
         result = self._step(*self._inputs)
         self._written.update(index for index, x in enumerate(self._inputs) if x._version != versions[index])
-        return result
+        # A replayed result has no graph. One kept alive would also tie the next call's gradients to this CUDA stream.
+        return tree_map_only(Tensor, Tensor.detach, result)
 
     def _each_call(self) -> Iterator[Result]:
         """Makes one call at a time. The longer a step has resisted recording, the rarer the attempts."""
@@ -80,7 +81,7 @@ class Captured(Generic[Result]):
             result = graph.capture(self._run)
         surroundings.step_ended()
         yield result
-        result, repeat = tree_map_only(Tensor, Tensor.detach, result), (graph or second).replay
+        repeat = (graph or second).replay
         while steady and surroundings.unchanged():
             repeat()
             surroundings.restore_grads()

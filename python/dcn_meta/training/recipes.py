@@ -81,7 +81,7 @@ _ROWS: list[tuple[dict[str, str | Container[Any]], Values]] = [
     ({"recipe": "default", "network": "mlp"}, {"learner.inner_steps": 2}),
     ({"recipe": "default", "data": _PHOTOS, "method": "maml", "network": "conv4"}, _MAML_ON_PHOTOS),
     ({"recipe": "default", "data": "sinusoid"}, {
-        "steps": 14_000, "optimizer.lr": 5e-3, "learner.inner_steps": 5, "learner.inner_lr": 0.003,
+        "steps": 16_000, "optimizer.lr": 5e-3, "learner.inner_steps": 5, "learner.inner_lr": 0.003,
     }),
     ({"recipe": "default", "data": "omniglot"}, {"data.shift": 2}),
     ({"recipe": "default", "data": "omniglot", "method": "dcn"}, {"optimizer.lr": 0.01, "optimizer.rate_scale": 3.0}),
