@@ -26,7 +26,7 @@ asan: $(VENV)/dev
 	CXXFLAGS="-O1 -g1 -fsanitize=address" LDFLAGS="-fsanitize=address" \
 		$(BIN)/python setup.py -q build --build-base build/asan --build-lib build/asan/lib
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/asan/lib $(BIN)/pytest --capture=sys tests/dcn_kernels/cpu
+		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/asan/lib $(BIN)/pytest --capture=sys tests/kernels/cpu
 
 bench: $(VENV)/dev
 	$(BIN)/python -m bench $(ARGS)

@@ -39,9 +39,9 @@ mkdir -p "$out" || exit
 echo "$machine" | tee "$out/summary.txt"
 
 pytest=(env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 "$python" -m pytest -q -p no:cacheprovider)
-kernels=tests/dcn_kernels/triton
-files=("$kernels"/test_{gpu,orders,faults}.py tests/dcn_kernels/test_{transforms,compile,capture}.py)
-"$python" -c "import dcn_meta.data" 2> /dev/null && files+=(tests/dcn_meta/data/test_source.py)
+kernels=tests/kernels/triton
+files=("$kernels"/test_{gpu,orders,faults}.py tests/kernels/test_{transforms,compile,capture}.py)
+"$python" -c "import dcn_meta.data" 2> /dev/null && files+=(tests/meta/data/test_source.py)
 
 # Nearly all the tests' time goes on compiling kernels, so they are dealt out to a process for each core.
 "${pytest[@]}" --collect-only -m "slow or not slow" "${files[@]}" > "$out/collected.txt"
