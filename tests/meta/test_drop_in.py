@@ -293,3 +293,14 @@ def test_each_learner_names_what_its_network_lacks():
         MAML(dk.nn.to_dcn(Residual(), "last"))
     with pytest.raises(ValueError, match="must share one"):
         DCN(nn.Sequential(*(dk.nn.to_dcn(nn.Sequential(nn.Linear(4, 4)), "0") for _ in range(2))))
+
+
+@pytest.mark.parametrize("rates", ["fixed", "learned", "log"])
+def test_a_tensor_can_have_a_rate_of_its_own(rates):
+    net, x, y = nn.Sequential(nn.Linear(3, 1)), torch.randn(2, 4, 3), torch.randn(2, 4, 1)
+    usual = MAML(net, lr=0.1).adapt(x, y).values
+    own = MAML(net, lr=0.1, own_lr={"0.bias": 0.3}, rates=rates).adapt(x, y).values
+    torch.testing.assert_close(own["0.weight"], usual["0.weight"])
+    torch.testing.assert_close(own["0.bias"] - net[0].bias, 3 * (usual["0.bias"] - net[0].bias))
+    with pytest.raises(ValueError, match="'bias', which is not adapted"):
+        MAML(net, own_lr={"bias": 0.3})

@@ -34,6 +34,7 @@ class InnerOptions(TypedDict, total=False):
 
     embedding: nn.Module | None
     eval_steps: int | None
+    own_lr: Mapping[str, float] | None
     decay: float
     rates: Rates
     clip: float | None
@@ -54,6 +55,7 @@ class InnerLoopLearner(Learner[Adapted]):
         lr: The inner rate. It, `decay`, `rates` and `clip` are those of `UpdateRule`.
         embedding: A network in front of `net` that is trained but not adapted.
         eval_steps: Inner steps in evaluation, if they differ.
+        own_lr: The rates, or starting rates, of adapted tensors that do not take `lr`, by name.
         first_order: Treat the inner gradients as constants.
         transductive: Normalise the queries by their own moments, as the papers do, so that one query's answer depends
             on the others. By default the moments are those of the support set under the adapted weights.
@@ -69,6 +71,7 @@ class InnerLoopLearner(Learner[Adapted]):
         *,
         embedding: nn.Module | None = None,
         eval_steps: int | None = None,
+        own_lr: Mapping[str, float] | None = None,
         decay: float = 0.0,
         rates: Rates = "fixed",
         clip: float | None = None,
@@ -84,7 +87,12 @@ class InnerLoopLearner(Learner[Adapted]):
         self.first_order, self.transductive = first_order, transductive
         self.embedding = nn.Identity() if embedding is None else embedding
         self.net, self.names = net, list(adapted)
-        self.rule = UpdateRule(list(adapted.values()), lr, decay, rates, clip).to(next(net.parameters()))
+        lrs = dict.fromkeys(adapted, lr) | dict(own_lr or {})
+        if unknown := lrs.keys() - adapted.keys():
+            raise ValueError(f"own_lr names {min(unknown)!r}, which is not adapted")
+        self.rule = UpdateRule(list(adapted.values()), list(lrs.values()), decay, rates, clip).to(
+            next(net.parameters())
+        )
         self._has_task_norm = has_task_norm(net)
 
     def adapt(self, support_x: Tensor, support_y: Tensor, steps: int | None = None) -> Adapted:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -18,20 +18,21 @@ class UpdateRule(nn.Module):
 
     Args:
         shapes: For each tensor, the shape of its rates, which broadcasts against one task's value.
-        lr: The rate, or its starting value.
+        lrs: Each tensor's rate, or its starting value.
         decay: The decay, or its starting value. A decay of 0 is never learned.
         rates: `fixed`; `learned`; or `log`, which learns the logarithm of the rate, so that it stays positive.
         clip: The largest norm of a task's gradient. The factor is a constant to the meta-gradient.
     """
 
     def __init__(
-        self, shapes: Sequence[tuple[int, ...]], lr: float, decay: float, rates: Rates, clip: float | None
+        self, shapes: Sequence[tuple[int, ...]], lrs: Sequence[float], decay: float, rates: Rates, clip: float | None
     ) -> None:
         super().__init__()
         if rates not in ("fixed", "learned", "log"):
             raise ValueError(f"rates must be 'fixed', 'learned' or 'log', not {rates!r}")
-        if not (0 < lr < math.inf or (lr == 0 and rates != "log")):
-            raise ValueError(f"the inner lr must be positive, got {lr}")
+        for lr in lrs:
+            if not (0 < lr < math.inf or (lr == 0 and rates != "log")):
+                raise ValueError(f"the inner lr must be positive, got {lr}")
         if not 0 <= decay <= 1:
             raise ValueError(f"the inner decay must be from 0 to 1, got {decay}")
         if clip is not None and not clip > 0:
@@ -39,26 +40,27 @@ class UpdateRule(nn.Module):
         self.shapes, self.rates, self.clip = list(shapes), rates, clip
         self.sizes = [math.prod(shape) for shape in shapes]
 
-        def learned(start: float) -> nn.Parameter:
-            return nn.Parameter(torch.full((sum(self.sizes),), float(start)))
+        def learned(starts: list[float]) -> nn.Parameter:
+            return nn.Parameter(torch.tensor(starts).repeat_interleave(torch.tensor(self.sizes)))
 
-        self.lr: Tensor | float = lr if rates == "fixed" else learned(math.log(lr) if rates == "log" else lr)
-        self.decay: Tensor | float = decay if rates == "fixed" or decay == 0 else learned(decay)
+        starts, decays = [math.log(lr) if rates == "log" else float(lr) for lr in lrs], [float(decay)] * len(shapes)
+        self.lr: Tensor | list[float] = starts if rates == "fixed" else learned(starts)
+        self.decay: Tensor | list[float] = decays if rates == "fixed" or decay == 0 else learned(decays)
 
     def bind(self) -> Update:
         """The step under the present rates, from values and their gradients to new values."""
         lr = self.lr.exp() if isinstance(self.lr, Tensor) and self.rates == "log" else self.lr
-        steps, keeps = self._per_tensor(-lr), self._per_tensor(1 - self.decay)
+        steps, keeps = self._per_tensor(lr, lambda rate: -rate), self._per_tensor(self.decay, lambda rate: 1 - rate)
 
         def update(values: Sequence[Tensor], grads: Sequence[Tensor | None]) -> list[Tensor]:
             return list(map(_step, values, self._clipped(grads), steps, keeps))
 
         return update
 
-    def _per_tensor(self, rates: Tensor | float) -> list[Tensor | float]:
+    def _per_tensor(self, rates: Tensor | list[float], change: Callable[[Any], Any]) -> list[Tensor | float]:
         if not isinstance(rates, Tensor):
-            return [rates] * len(self.shapes)
-        return [part.view(shape) for part, shape in zip(rates.split(self.sizes), self.shapes, strict=True)]
+            return list(map(change, rates))
+        return [part.view(shape) for part, shape in zip(change(rates).split(self.sizes), self.shapes, strict=True)]
 
     def _clipped(self, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         if self.clip is None:

@@ -7,7 +7,7 @@ from functools import partial
 
 from torch import nn
 
-from dcn_kernels.nn import BatchNorm
+from dcn_kernels.nn import BatchNorm, DCNLayer
 from dcn_meta.learners import DCN, LEO, MAML, Learner, LGMNet, MatchingNet, ProtoNet
 from dcn_meta.learners.inner_loop import InnerOptions
 from dcn_meta.models import convnet, densenet, lgm_convnet, mlp, sinusoid
@@ -63,6 +63,9 @@ def _dcn(spec: LearnerSpec) -> Learner:
             net = densenet.classifier(spec.outputs, spec.choice)
         case _:
             net = convnet.dcn_classifier(spec.input_shape, spec.outputs, spec.choice)
+    if spec.last_latent_lr is not None:
+        *_, last = (name for name, module in net.named_modules() if isinstance(module, DCNLayer))
+        options["own_lr"] = {f"{last}.latent": spec.last_latent_lr}
     return DCN(net, spec.inner_steps, spec.inner_lr, **options)
 
 

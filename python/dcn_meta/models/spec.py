@@ -48,6 +48,8 @@ class LearnerSpec:
 
     # DCN
     choice: bool = True
+    last_latent_lr: float | None = None
+    """The inner rate of the last DCN layer's codes, if it is not `inner_lr`."""
 
     # LGM-Net, Matching Networks and Prototypical Networks
     learned_temperature: bool = True

@@ -84,7 +84,11 @@ _ROWS: list[tuple[dict[str, str | Container[Any]], Values]] = [
         "steps": 16_000, "optimizer.lr": 5e-3, "learner.inner_steps": 5, "learner.inner_lr": 0.003,
     }),
     ({"recipe": "default", "data": "omniglot"}, {"data.shift": 2}),
-    ({"recipe": "default", "data": "omniglot", "method": "dcn"}, {"optimizer.lr": 0.01, "optimizer.rate_scale": 3.0}),
+    # DCN learns fastest when it adapts mostly its last codes, whose gradients are small and shrink with the ways.
+    ({"recipe": "default", "data": "omniglot", "method": "dcn"}, {
+        "optimizer.lr": 0.01, "optimizer.rate_scale": 3.0, "learner.inner_lr": 0.2, "learner.last_latent_lr": 15.0,
+    }),
+    ({"recipe": "default", "data": "omniglot", "method": "dcn", "ways": _from(10)}, {"learner.last_latent_lr": 40.0}),
     ({"recipe": "default", "data": _PHOTOS}, {"optimizer.lr": 1e-3}),
     ({"recipe": "default", "data": "miniimagenet"}, {"steps": 40_000, "optimizer.weight_decay": 1.5e-4}),
     ({"recipe": "default", "network": "densenet"}, {
