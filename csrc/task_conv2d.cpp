@@ -121,6 +121,7 @@ class TaskConv2d {
   }
 
   void forward(const Tensor& images, const Tensor& weight, const Tensor& bias, bool add, const Team& all) const {
+    if (few_products()) return forward_by_dots(images, weight, bias, add, all);
     with_method(y, x, C, O, all, [&](auto&& method) {
       const S* packed = nullptr;  // filters that the tasks share are packed once
       for_panels(taps * C, O, all, [&](Int t, const Team& team, Int first, Int width, S* panel) {
@@ -132,6 +133,29 @@ class TaskConv2d {
         method.convolve(at<S>(images, t), at<S>(call.output, t, first), O, width, start, team);
       });
     });
+  }
+
+  // Whether it is a linear map with so few rows or outputs that packing its weights would take longer than using them.
+  bool few_products() const {
+    const double dots = 1.0 * pixels() * O * (vectors<S>(C) + 10);
+    return y.pointwise() && x.pointwise() && dots < (pixels() + 10.0) * C * vectors<S>(O) + 300;
+  }
+
+  void forward_by_dots(const Tensor& images, const Tensor& weight, const Tensor& bias, bool add,
+                       const Team& all) const {
+    const Int rows = pixels(), C = this->C, O = this->O;
+    const Range mine = all.share(T * O);
+    for (Int t = mine.begin / O; t * O < mine.end; ++t) {
+      const S *inputs = at<S>(images, t), *filters = at<S>(weight, t), *shifts = add ? nullptr : at<S>(bias, t);
+      S* output = at<S>(call.output, t);
+      for (Int o = most(mine.begin - t * O, 0); o < least(mine.end - t * O, O); ++o)
+        for (Int row = 0; row < rows; ++row) {
+          Vec<S> sum{};
+          for (Int c = 0; c < C; c += kLanes<S>)
+            sum += load(inputs + row * C + c, C - c) * load(filters + o * C + c, C - c);
+          output[row * O + o] = sum_lanes(sum) + (add ? output[row * O + o] : shifts ? shifts[o] : 0);
+        }
+    }
   }
 
   void only_bias(const Tensor& bias, const Team& all) const {

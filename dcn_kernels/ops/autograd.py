@@ -206,11 +206,17 @@ def _without_transforms(function: Any) -> Any:
 _PLAIN = {function: _without_transforms(function) for function in (Forward, Backward, DoubleBackward)}
 
 
+def recording(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether autograd or a transform has to see an op on these."""
+    return (
+        (torch.is_grad_enabled() and bool([x for x in tensors if x is not None and x.requires_grad]))
+        or _transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
 def apply(function: Any, plan: Plan, *tensors: Tensor | None) -> Any:
     """`function.apply`, by the cheapest route that records what is being recorded."""
-    if _transforms_active():
-        return function.apply(plan, *tensors)
-    tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-    if tracked or torch.autograd.forward_ad._current_level >= 0:
-        return _PLAIN[function].apply(plan, *tensors)
-    return function.forward(plan, *tensors)
+    if not recording(tensors):
+        return function.forward(plan, *tensors)
+    return (function if _transforms_active() else _PLAIN[function]).apply(plan, *tensors)

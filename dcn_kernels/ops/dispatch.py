@@ -41,7 +41,7 @@ def _run(op: Op, options: Options, inputs: list[Any]) -> tuple[Tensor, Any]:
         output, saved = op.allocate(inputs, options)
         return output + sum(x.sum() for x in inputs if x is not None), saved
     takes_half = backend == "triton" or (backend == "reference" and op.low_precision)
-    if not takes_half and any(x is not None and x.dtype in _HALF for x in inputs):
+    if not takes_half and [x for x in inputs if x is not None and x.dtype in _HALF]:
         output, saved = _run(op, options, _cast(inputs, torch.float32))
         return output.to(first.dtype), saved
     if backend == "reference":
@@ -49,6 +49,8 @@ def _run(op: Op, options: Options, inputs: list[Any]) -> tuple[Tensor, Any]:
         return result if isinstance(result, tuple) else (result, None)
     if compiling:
         return compiled.run(op, backend, options, inputs)
+    if not autograd.recording(inputs):
+        return op.forward(backend, options, inputs)
     return autograd.apply(autograd.Forward, autograd.Plan(op, backend, options), *map(_laid_out, inputs, op.per_task))
 
 

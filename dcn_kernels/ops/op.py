@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -69,7 +70,7 @@ class Op:
     def __post_init__(self) -> None:
         OPS[self.name] = self
 
-    @property
+    @cached_property
     def name(self) -> str:
         return self.reference.__name__
 

@@ -9,7 +9,8 @@ from dcn_kernels.ops.op import Op, Shape
 
 
 def _shape(x: Tensor, weight: Tensor, bias: Tensor | None, *window: int) -> Shape:
-    return x.shape[0], x.shape[1], *window_output(x.shape[2], x.shape[3], *window), weight.shape[3]
+    tasks, samples, height, width, _ = x.shape
+    return tasks, samples, *window_output(height, width, *window), weight.shape[3]
 
 
 OP = Op(reference.task_conv2d, (True, True, True), _shape, couples=((1,), (0,), ()), low_precision=True)

@@ -31,9 +31,7 @@ class Backbone:
                 model = timm.create_model(name, pretrained=True, num_classes=0)
         except Exception as error:  # timm, the hub client and its HTTP library each have their own kinds
             cause = str(error).strip().partition("\n")[0]
-            raise ValueError(
-                f"cannot load the backbone {name!r}, a name from timm.list_pretrained(): {cause}"
-            ) from error
+            raise ValueError(f"cannot load the backbone {name!r}: {cause}; see timm.list_pretrained()") from error
         config = timm.data.resolve_model_data_config(model)
         digest = hashlib.sha256(repr(sorted(config.items())).encode())
         for tensor in model.state_dict().values():
