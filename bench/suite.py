@@ -77,11 +77,11 @@ def _least_rounds(once: float) -> int:
 
 def _settled(call: Callable[[], object]) -> float:
     """The time of a call once the heap has grown to fit it. Until then, much of it is the system's."""
-    for _ in range(3):
+    for _ in range(8):
         system, once = os.times().system, _seconds(call)
         if os.times().system - system < 0.02 + 0.05 * once:
-            break
-    return once
+            return once
+    raise Unavailable("page faults kept taking much of its time")
 
 
 def _rounds(request: pytest.FixtureRequest, call: Callable[[], object], rounds: int) -> list[float]:
