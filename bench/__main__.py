@@ -55,8 +55,6 @@ def _prepare(arguments: argparse.Namespace, path: Path) -> tuple[torch.device, R
 
 
 def _measure(cases: list[Case], device: torch.device, arguments: argparse.Namespace, results: Results) -> int:
-    import pytest
-
     from bench.session import Session
 
     memory.keep_heap()
@@ -65,7 +63,7 @@ def _measure(cases: list[Case], device: torch.device, arguments: argparse.Namesp
     options = ["-c", os.devnull, "--rootdir", str(ROOT), "--import-mode=importlib", "-p", "no:cacheprovider"]
     options += ["-qs", "--no-summary", "--tb=short", "-k", arguments.k]
     session = Session([case for case in cases if case.quick or not arguments.quick], device, arguments.compile, results)
-    return pytest.main([str(ROOT / "bench" / "suite.py"), *options], [session])
+    return session.run([str(ROOT / "bench" / "suite.py"), *options])
 
 
 def main(argv: list[str] | None = None) -> int:

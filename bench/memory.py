@@ -17,7 +17,7 @@ from bench.case import Case, Unavailable
 from bench.cases import all_cases
 
 LIMIT = 16 << 30  # a kept heap fragments: the largest baseline, of 8 GB, spreads over about 13
-_ROOM = 1 << 30
+_WORN = 3 << 30
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _IMPORTS = [__name__, "torch._dynamo", "dcn_meta.training.step", "dcn_meta.training.recipes", "higher"]
@@ -40,22 +40,9 @@ def limit_heap() -> None:
             resource.setrlimit(resource.RLIMIT_DATA, (_status("VmData") + LIMIT, hard))
 
 
-def stay_below_limit() -> None:
-    """A kept heap never shrinks, so a baseline that took it to the limit would fail all that follows."""
-    if platform.libc_ver()[0] != "glibc":
-        return
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    if soft != resource.RLIM_INFINITY and hard == resource.RLIM_INFINITY and _status("VmData") + _ROOM / 2 > soft:
-        resource.setrlimit(resource.RLIMIT_DATA, (_status("VmData") + _ROOM, hard))
-        _return_free_pages()
-
-
-def _return_free_pages() -> None:
-    gc.collect()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+def heap_is_worn() -> bool:
+    """Whether a baseline has left the heap so large that what follows should start afresh."""
+    return _status("RssAnon") > _WORN
 
 
 def peak_bytes(case: Case, side: str, device: torch.device) -> int:
@@ -68,7 +55,8 @@ def peak_bytes(case: Case, side: str, device: torch.device) -> int:
         return torch.cuda.max_memory_allocated(device) - idle
     if sys.platform != "linux":
         raise Unavailable("peak memory on a CPU is read from Linux's /proc")
-    _return_free_pages()  # leave room for the other process
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)  # leave room for the other process
     context = multiprocessing.get_context("forkserver")  # its server is a new interpreter, with the stock allocator
     context.set_forkserver_preload(_IMPORTS)
     with ProcessPoolExecutor(1, context) as pool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import multiprocessing
+import sys
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import pytest
 import torch
 
+from bench import memory
 from bench.case import Case
 from bench.report.results import Results, record_id
 from bench.report.units import megabytes, seconds
@@ -24,6 +27,40 @@ class Session:
     def __init__(self, cases: list[Case], device: torch.device, compile: bool, results: Results) -> None:
         self._cases, self._device, self._compile, self._results = cases, device, compile, results
         self._measured: dict[str, Any] = {}
+        forks = device.type == "cpu" and sys.platform == "linux"
+        self._done: Any = multiprocessing.RawValue("i", 0) if forks else None
+        self._unfinished: Any = multiprocessing.RawValue("b", False)
+
+    def run(self, arguments: list[str]) -> int:
+        """Run pytest. On a Linux CPU that is done in forks, since a kept heap never shrinks."""
+        if self._done is None:
+            return pytest.main(arguments, [self])
+        statuses = []
+        while not statuses or self._unfinished.value:
+            self._unfinished.value = False
+            process = multiprocessing.get_context("fork").Process(
+                target=lambda: sys.exit(int(pytest.main(arguments, [self])))
+            )
+            process.start()
+            process.join()
+            statuses.append(abs(process.exitcode or 0))
+            if self._results.path.exists():
+                self._results.records = Results.read(self._results.path).records
+        return max(statuses)
+
+    def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
+        """In a fork: go on from where the last one stopped, until a case has worn the heap."""
+        if self._done is None or session.testsfailed:
+            return None
+        items: list[Any] = session.items[self._done.value :]
+        for item, following in zip(items, [*items[1:], None], strict=False):
+            ends_case = following is not None and following.callspec.params["case"] is not item.callspec.params["case"]
+            item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+            self._done.value += 1
+            if ends_case and memory.heap_is_worn():
+                self._unfinished.value = True
+                break
+        return True
 
     @pytest.fixture
     def device(self) -> torch.device:

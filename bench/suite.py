@@ -93,7 +93,6 @@ def _rounds(request: pytest.FixtureRequest, call: Callable[[], object], rounds: 
 
 
 def test_time(request: Any, case: Case, side: str, device: torch.device, budget: float, result: dict) -> None:
-    request.addfinalizer(memory.stay_below_limit)
     with _skipping(side), case.sides[side].setting(device):
         run, result["error"] = _checked(case, side, device)
         call = _waiting(run.call, device)

@@ -17,6 +17,7 @@ from bench.case import Case
 from dcn_kernels.backends import cpu
 
 FORMAT = 1
+_MAY_FAULT = 0.1  # seconds; some rounds of so large a reference still grow the heap, so its best round counts
 
 
 def record_id(kind: str, case: Case, side: str) -> str:
@@ -80,7 +81,9 @@ class Results:
         draft.replace(self.path)
 
     def seconds(self, case: Case, side: str, statistic: str = "seconds") -> float | None:
-        return self.records.get(record_id("time", case, side), {}).get(statistic)
+        record = self.records.get(record_id("time", case, side), {})
+        faults = side == "reference" and record.get("best", 0) > _MAY_FAULT
+        return record.get("best" if faults else statistic)
 
     def bytes(self, case: Case, side: str) -> int | None:
         return self.records.get(record_id("memory", case, side), {}).get("bytes")
