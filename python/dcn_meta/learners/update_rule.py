@@ -41,7 +41,9 @@ class UpdateRule(nn.Module):
         self.sizes = [math.prod(shape) for shape in shapes]
 
         def learned(starts: list[float]) -> nn.Parameter:
-            return nn.Parameter(torch.tensor(starts).repeat_interleave(torch.tensor(self.sizes)))
+            return nn.Parameter(
+                torch.cat([torch.full((size,), start) for size, start in zip(self.sizes, starts, strict=True)])
+            )
 
         starts, decays = [math.log(lr) if rates == "log" else float(lr) for lr in lrs], [float(decay)] * len(shapes)
         self.lr: Tensor | list[float] = starts if rates == "fixed" else learned(starts)
