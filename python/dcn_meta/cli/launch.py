@@ -45,6 +45,8 @@ def launch(options: Mapping[str, Any]) -> None:
             moved = {"data.path": settings.data.path}
             members = SavedRun(original.folder.path, world.device, moved).ensemble_steps()
             settings = settings.replace({"data.with_val": True, "ensemble_steps": members})
+        if not (start or original or "tasks" in chosen):
+            settings = settings.replace({"tasks": max(settings.tasks, settings.chunks * world.size)})
         trainer = Trainer(settings, folder, world, start, original.checkpoint.data if original else None)
         report = ProgressReport(trainer.settings, trainer.learner, world)
         outcome = trainer.run([report], options["overwrite"], options["stop_at"])

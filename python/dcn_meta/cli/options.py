@@ -22,7 +22,7 @@ _SETTINGS = {
     "data": "data.path",
     "lr": "optimizer.lr",
     **{name: f"data.{name}" for name in ("ways", "shots", "queries", "split", "size", "backbone", "augment", "shift")},
-    **{name: f"data.{name}" for name in ("turn_test", "within_alphabet")},
+    **{name: f"data.{name}" for name in ("turn_test", "within_alphabet", "mirror", "train_ways", "train_queries")},
     **{name: f"learner.{name}" for name in ("method", "inner_steps", "eval_steps", "inner_lr", "rates", "first_order")},
     **{name: f"learner.{name}" for name in ("transductive", "choice", "context_encoder", "intertask_norm")},
     "weight_samples": "learner.weight_samples",

@@ -25,7 +25,9 @@ class ProgressReport(Listener):
         task = f"{data.shots}-shot" if data.name == "sinusoid" else f"{data.ways}-way {data.shots}-shot"
         self._title = (
             f"Training {spec.method} ({spec.network}, {sum(p.numel() for p in learner.parameters()):,} parameters) "
-            f"on {task} {data.name}: {settings.steps:,} steps of {settings.tasks} tasks on {world.device}"
+            f"on {task} {data.name}: {settings.steps:,} steps of {settings.tasks} tasks"
+            + (f" of {data.train_ways} ways" if data.train_ways else "")
+            + f" on {world.device}"
             + (f", in {world.size} processes" if world.size > 1 else "")
         )
         self._steps = settings.steps

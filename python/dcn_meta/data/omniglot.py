@@ -46,6 +46,9 @@ class Omniglot(TaskSet):
         turn_test: Make each quarter turn a class in validation and testing too, as the DCN paper does.
         shift: Move each training image at random by up to this many pixels.
         within_alphabet: Keep every episode inside one alphabet. None does so for `lake`'s validation and test.
+        mirror: In training, make the mirror image of each quarter turn a class too.
+        alphabet_share: The share of training episodes that stay inside one alphabet, and so are harder, where
+            `within_alphabet` is None.
     """
 
     input_shape = (1, _SIDE, _SIDE)
@@ -59,12 +62,18 @@ class Omniglot(TaskSet):
         turn_test: bool = False,
         shift: int = 0,
         within_alphabet: bool | None = None,
+        *,
+        mirror: bool = False,
+        alphabet_share: float = 0.0,
     ) -> None:
         check_choice("scheme", scheme, SCHEMES)
         check_count("shift", shift, 0)
         if shift > _SIDE // 2:
             raise ValueError(f"shift must be at most {_SIDE // 2} pixels, not {shift}")
+        if not 0 <= alphabet_share <= 1:
+            raise ValueError(f"alphabet_share must be from 0 to 1, not {alphabet_share}")
         self.scheme, self.turn_test, self.shift, self.within_alphabet = scheme, turn_test, shift, within_alphabet
+        self.mirror, self.alphabet_share = mirror, alphabet_share
         root = download() if path is None else existing(path)
         background, evaluation = (_drawings(root, part) for part in ARCHIVES)
         files = background + evaluation
@@ -75,14 +84,17 @@ class Omniglot(TaskSet):
 
     def _source(self, protocol: Protocol) -> Source:
         training = protocol.training
-        within = self.scheme == "lake" and not training if self.within_alphabet is None else self.within_alphabet
+        if training:
+            poses, share = 8 if self.mirror else 4, self.alphabet_share
+        else:
+            poses, share = 4 if self.turn_test else 1, self.scheme == "lake"
         return _OmniglotSource(
             protocol,
             self._samples,
             select(self._groups, self.classes, protocol.split),
             partial(random_shift, limit=self.shift) if training and self.shift else as_inputs,
-            turns=4 if training or self.turn_test else 1,
-            within_alphabet=within,
+            poses,
+            alphabet_share=float(share if self.within_alphabet is None else self.within_alphabet),
         )
 
 
@@ -136,7 +148,10 @@ def _split(scheme: str, characters: list[str], evaluation: set[str]) -> Splits:
 
 
 class _OmniglotSource(ClassSource):
-    """Class c is character `c // turns`, turned `c % turns` times. Turns are applied as episodes are drawn."""
+    """Class c is character `c // poses` in pose `c % poses`: four quarter turns, then the same of its mirror image.
+
+    Poses are applied as episodes are drawn.
+    """
 
     def __init__(
         self,
@@ -144,38 +159,42 @@ class _OmniglotSource(ClassSource):
         samples: Tensor,
         characters: Mapping[str, Sequence[int]],
         transform: Transform,
-        turns: int,
-        within_alphabet: bool,
+        poses: int,
+        alphabet_share: float,
     ) -> None:
         super().__init__(protocol, Omniglot.input_shape, samples, characters, transform)
-        self._turns = turns
+        self._poses, self._alphabet_share = poses, alphabet_share
         pixels = torch.arange(_SIDE**2).view(_SIDE, _SIDE)
-        self._turned = torch.stack([pixels.rot90(turn).flatten() for turn in range(turns)])
-        ranges = list(group_rows(_alphabet(name) if within_alphabet else "" for name in characters).values())
-        if (largest := max(map(len, ranges))) < self.ways:
+        posed = [image.rot90(turn).flatten() for image in (pixels, pixels.flip(1)) for turn in range(4)]
+        self._posed = torch.stack(posed[:poses])
+        alphabets = list(group_rows(map(_alphabet, characters)).values())
+        if (largest := max(map(len, alphabets))) < self.ways and alphabet_share == 1:
             raise ValueError(
                 f"the largest alphabet of the {protocol.split} split has {largest} characters, "
                 f"but {self.ways}-way episodes within an alphabet need {self.ways}"
             )
-        self._ranges = turns * torch.tensor([(rows[0], len(rows)) for rows in ranges if len(rows) >= self.ways])
-        """The first class and the number of classes of each range that an episode may be drawn from."""
+        ranges = [(rows[0], len(rows)) for rows in alphabets if len(rows) >= self.ways]
+        self._ranges = poses * torch.tensor([*ranges, (0, len(characters))])
+        """The first class and the number of classes of each alphabet that can fill an episode, then of the split."""
 
     def _move(self, device: torch.device) -> bool:
         resident = super()._move(device)
         home = self._pool.samples.device
-        self._turned, self._ranges = self._turned.to(home), self._ranges.to(home)
+        self._posed, self._ranges = self._posed.to(home), self._ranges.to(home)
         return resident
 
     def _classes(self, draws: Draws) -> Tensor:
-        first, count = self._ranges[draws.integers("alphabet", len(self._ranges), 1)].unbind(-1)
+        whole = len(self._ranges) - 1
+        within = draws.uniform("within alphabet", 0, 1, 1) < self._alphabet_share
+        first, count = self._ranges[draws.integers("alphabet", max(1, whole), 1).where(within, whole)].unbind(-1)
         return first + draws.distinct("classes", count, self.ways)
 
     def _rows(self, draws: Draws, classes: Tensor) -> Tensor:
-        return super()._rows(draws, classes // self._turns)
+        return super()._rows(draws, classes // self._poses)
 
     def _samples(self, rows: Tensor, classes: Tensor, labels: Tensor) -> Tensor:
         images = super()._samples(rows, classes, labels)
-        if self._turns == 1:
+        if self._poses == 1:
             return images
-        pixels = self._turned.index_select(0, (classes % self._turns).gather(1, labels).flatten())
+        pixels = self._posed.index_select(0, (classes % self._poses).gather(1, labels).flatten())
         return images.view(pixels.shape).gather(1, pixels).view(images.shape)

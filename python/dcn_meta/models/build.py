@@ -7,7 +7,7 @@ from functools import partial
 
 from torch import nn
 
-from dcn_kernels.nn import BatchNorm, DCNLayer
+from dcn_kernels.nn import BatchNorm, DCNLayer, TaskConv2d
 from dcn_meta.learners import DCN, LEO, MAML, Learner, LGMNet, MatchingNet, ProtoNet
 from dcn_meta.learners.inner_loop import InnerOptions
 from dcn_meta.models import convnet, densenet, lgm_convnet, mlp, sinusoid
@@ -52,6 +52,11 @@ def _embedding(spec: LearnerSpec) -> nn.Module | None:
     return convnet.embedding(spec.network, spec.input_shape)
 
 
+def _last(net: nn.Module, kind: type) -> str:
+    """The name of the last layer of a kind."""
+    return [name for name, module in net.named_modules() if isinstance(module, kind)][-1]
+
+
 def _dcn(spec: LearnerSpec) -> Learner:
     options = _inner_options(spec)
     match spec.network:
@@ -64,8 +69,7 @@ def _dcn(spec: LearnerSpec) -> Learner:
         case _:
             net = convnet.dcn_classifier(spec.input_shape, spec.outputs, spec.choice)
     if spec.last_latent_lr is not None:
-        *_, last = (name for name, module in net.named_modules() if isinstance(module, DCNLayer))
-        options["own_lr"] = {f"{last}.latent": spec.last_latent_lr}
+        options["own_lr"] = {f"{_last(net, DCNLayer)}.latent": spec.last_latent_lr}
     return DCN(net, spec.inner_steps, spec.inner_lr, **options)
 
 
@@ -78,6 +82,8 @@ def _maml(spec: LearnerSpec) -> Learner:
             net = mlp.plain_classifier(spec.input_shape[0], spec.outputs)
         case _:
             net = convnet.plain_classifier(spec.input_shape, spec.outputs)
+            if spec.last_conv_lr is not None:
+                options["own_lr"] = {f"{_last(net, TaskConv2d)}.weight": spec.last_conv_lr}
     return MAML(net, spec.inner_steps, spec.inner_lr, **options)
 
 

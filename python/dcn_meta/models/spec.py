@@ -51,6 +51,10 @@ class LearnerSpec:
     last_latent_lr: float | None = None
     """The inner rate of the last DCN layer's codes, if it is not `inner_lr`."""
 
+    # MAML
+    last_conv_lr: float | None = None
+    """The inner rate of `conv4`'s last filters, if it is not `inner_lr`."""
+
     # LGM-Net, Matching Networks and Prototypical Networks
     learned_temperature: bool = True
     """If False, there is none, as in their papers."""

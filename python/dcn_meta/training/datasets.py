@@ -22,7 +22,15 @@ def open_data(settings: DataSettings, device: torch.device, memory: Mapping[str,
             raise ValueError(f"{name} tasks are generated, so they take no --data")
         return data.Sinusoid() if name == "sinusoid" else data.Synthetic(name)
     if name == "omniglot":
-        return data.Omniglot(path, settings.split, settings.turn_test, settings.shift, settings.within_alphabet)
+        return data.Omniglot(
+            path,
+            settings.split,
+            settings.turn_test,
+            settings.shift,
+            settings.within_alphabet,
+            mirror=settings.mirror,
+            alphabet_share=settings.alphabet_share,
+        )
     if path is None:
         raise ValueError(f"{name} needs --data, the folder that holds its images")
     if name == "miniimagenet":
@@ -35,7 +43,7 @@ def open_data(settings: DataSettings, device: torch.device, memory: Mapping[str,
         classes=(memory or {}).get("classes"),
         min_classes=settings.ways,
         device=device,
-        min_images=settings.shots + (settings.queries or 1),
+        min_images=settings.shots + max(settings.queries or 1, settings.train_queries or 1),
     )
 
 
@@ -50,5 +58,7 @@ def remember(task_set: data.TaskSet) -> dict[str, Any]:
 def episodes(
     task_set: data.TaskSet, settings: DataSettings, split: str, device: torch.device, seed: int = 0
 ) -> data.Source:
-    source = task_set.episodes(split, ways=settings.ways, shots=settings.shots, queries=settings.queries, seed=seed)
-    return source.to(device)
+    ways, queries = settings.ways, settings.queries
+    if split in ("train", "trainval"):
+        ways, queries = settings.train_ways or ways, settings.train_queries or queries
+    return task_set.episodes(split, ways=ways, shots=settings.shots, queries=queries, seed=seed).to(device)

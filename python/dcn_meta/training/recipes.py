@@ -15,6 +15,7 @@ from dcn_meta.training.settings import Settings, Values, from_values
 GRADIENT_METHODS = ("dcn", "maml", "leo")
 _METRIC_METHODS = ("lgm", "proto", "matching")
 _MAML_ON_PHOTOS = {"learner.inner_steps": 5, "learner.eval_steps": 10, "learner.inner_lr": 0.01}
+_TUNED = {"recipe": "default", "data": "omniglot"}
 _PHOTOS = ("miniimagenet", "folder")
 _NOT_SINUSOID = ("omniglot", *_PHOTOS, *SYNTHETIC)
 _CONDITIONS = {
@@ -24,6 +25,8 @@ _CONDITIONS = {
     "network": "learner.network",
     "ways": "data.ways",
     "shots": "data.shots",
+    "queries": "data.queries",
+    "within_alphabet": "data.within_alphabet",
 }
 
 
@@ -32,13 +35,12 @@ def _from(least: int) -> range:
 
 
 # fmt: off
-_ROWS: list[tuple[dict[str, str | Container[Any]], Values]] = [
+_ROWS: list[tuple[Mapping[str, str | Container[Any]], Values]] = [
     # The task, the method and the network, under both recipes.
     ({}, {"recipe": "default", "learner.method": "dcn", "learner.network": "conv4", "data.ways": 5, "data.shots": 1}),
     ({"data": "sinusoid"}, {"learner.network": "sinusoid", "data.shots": 5, "tasks": 25, "learner.eval_steps": 10}),
     ({"data": "sinusoid", "shots": _from(6)}, {"learner.eval_steps": 20}),
     ({"data": "sinusoid", "shots": _from(11)}, {"learner.eval_steps": 30}),
-    ({"data": "omniglot", "ways": _from(20)}, {"tasks": 16}),
     ({"data": _PHOTOS}, {"data.augment": True, "tasks": 4}),
     ({"data": "miniimagenet"}, {"tasks": 8}),
     ({"data": "miniimagenet", "method": "dcn"}, {"learner.network": "densenet"}),
@@ -49,6 +51,7 @@ _ROWS: list[tuple[dict[str, str | Container[Any]], Values]] = [
     # The published settings and protocols.
     ({"recipe": "paper"}, {"steps": 60_000, "optimizer.lr": 1e-3}),
     ({"recipe": "paper", "data": "omniglot"}, {"data.split": "random", "data.turn_test": True}),
+    ({"recipe": "paper", "data": "omniglot", "ways": _from(20)}, {"tasks": 16}),
     ({"recipe": "paper", "data": _NOT_SINUSOID}, {"schedule.stages": 6}),
     ({"recipe": "paper", "method": GRADIENT_METHODS}, {"optimizer.amsgrad": True, "optimizer.clamp": 10.0}),
     ({"recipe": "paper", "data": "sinusoid"}, {"learner.inner_steps": 2, "learner.inner_lr": 0.01}),
@@ -83,12 +86,6 @@ _ROWS: list[tuple[dict[str, str | Container[Any]], Values]] = [
     ({"recipe": "default", "data": "sinusoid"}, {
         "steps": 16_000, "optimizer.lr": 5e-3, "learner.inner_steps": 5, "learner.inner_lr": 0.003,
     }),
-    ({"recipe": "default", "data": "omniglot"}, {"data.shift": 2}),
-    # DCN learns fastest when it adapts mostly its last codes, whose gradients are small and shrink with the ways.
-    ({"recipe": "default", "data": "omniglot", "method": "dcn"}, {
-        "optimizer.lr": 0.01, "optimizer.rate_scale": 3.0, "learner.inner_lr": 0.2, "learner.last_latent_lr": 15.0,
-    }),
-    ({"recipe": "default", "data": "omniglot", "method": "dcn", "ways": _from(10)}, {"learner.last_latent_lr": 40.0}),
     ({"recipe": "default", "data": _PHOTOS}, {"optimizer.lr": 1e-3}),
     ({"recipe": "default", "data": "miniimagenet"}, {"steps": 40_000, "optimizer.weight_decay": 1.5e-4}),
     ({"recipe": "default", "network": "densenet"}, {
@@ -98,6 +95,30 @@ _ROWS: list[tuple[dict[str, str | Container[Any]], Values]] = [
     ({"recipe": "default", "data": "folder"}, {"steps": 1000, "weights": "best"}),
     ({"recipe": "default", "data": "folder", "backbone": (True,)}, {"steps": 300, "optimizer.lr": 3e-4}),
     ({"recipe": "default", "data": SYNTHETIC}, {"steps": 3000}),
+
+    # The defaults on Omniglot. Easy tasks soon give no gradient, so every method trains on harder ones: an inner loop
+    # on characters of one alphabet, and the others on more ways.
+    (_TUNED, {"steps": 8700, "tasks": 8, "optimizer.lr": 3e-3, "data.shift": 2, "data.mirror": True}),
+    ({**_TUNED, "shots": (1,), "queries": (None,)}, {"data.train_queries": 2}),
+    ({**_TUNED, "method": GRADIENT_METHODS}, {"data.alphabet_share": 0.5, "optimizer.rate_scale": 3.0}),
+    ({**_TUNED, "method": GRADIENT_METHODS, "ways": range(10), "shots": (1,)}, {"tasks": 16}),
+    ({**_TUNED, "method": GRADIENT_METHODS, "ways": range(10), "shots": (1,), "queries": (None,)}, {
+        "data.train_queries": 3,
+    }),
+    ({**_TUNED, "method": _METRIC_METHODS}, {"tasks": 4}),
+    ({**_TUNED, "method": _METRIC_METHODS, "ways": range(20), "within_alphabet": (None, False)}, {
+        "data.train_ways": 20,
+    }),
+    ({**_TUNED, "method": _METRIC_METHODS, "ways": range(60), "within_alphabet": (None, False), "shots": (1,)}, {
+        "data.train_ways": 60,
+    }),
+    # DCN and MAML learn fastest when they adapt mostly their last convolution. The gradients of DCN's codes are small,
+    # and shrink with the ways.
+    ({**_TUNED, "method": "dcn"}, {"optimizer.lr": 7e-3, "learner.inner_lr": 0.2, "learner.last_latent_lr": 15.0}),
+    ({**_TUNED, "method": "dcn", "ways": _from(10)}, {"learner.last_latent_lr": 40.0}),
+    ({**_TUNED, "method": "maml"}, {"learner.inner_lr": 0.1, "learner.last_conv_lr": 4.0}),
+    ({**_TUNED, "method": "leo"}, {"learner.inner_steps": 3, "learner.inner_decay": 0.4}),
+    ({**_TUNED, "method": "lgm"}, {"optimizer.lr": 1e-3}),
 ]
 # fmt: on
 

@@ -14,9 +14,15 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from dcn_meta.models.spec import LearnerSpec
-from dcn_meta.training.schedule import Schedule
+from dcn_meta.training.schedule import Fraction, Schedule
 
-FORMAT = 1
+FORMAT = 2
+_NEW_IN_FORMAT_2: dict[str, Any] = {
+    **dict.fromkeys(("data.train_ways", "data.train_queries", "learner.last_conv_lr")),
+    "data.mirror": False,
+    "data.alphabet_share": 0.0,
+}
+"""Each with the value that turns it off."""
 
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Positive = Annotated[float, Field(gt=0)]
@@ -36,6 +42,9 @@ class DataSettings:
     shots: Annotated[int, Field(ge=1, le=100_000)] = 1
     queries: Annotated[int, Field(ge=1, le=100_000)] | None = None
     """Per class; None is the data set's own number."""
+    train_ways: Annotated[int, Field(ge=2, le=10_000)] | None = None
+    train_queries: Annotated[int, Field(ge=1, le=100_000)] | None = None
+    """Those of training episodes, if they are not `ways` and `queries`."""
     with_val: bool = False
     """Train on the validation classes too, and so do not validate."""
 
@@ -44,6 +53,8 @@ class DataSettings:
     turn_test: bool = False
     within_alphabet: bool | None = None
     shift: int = 0
+    mirror: bool = False
+    alphabet_share: Fraction = 0.0
 
     # miniImageNet and folders
     augment: bool = False
@@ -166,7 +177,8 @@ def read_values(path: Path) -> Values:
         raise ValueError(f"{path} must hold one JSON object, as a run's settings.json does")
     if (found := nested.pop("format", FORMAT)) not in range(1, FORMAT + 1):
         raise ValueError(f"{path} has format {found!r}, but this release needs a whole number up to {FORMAT}")
-    return _flatten(nested)
+    # The recipe must not fill in what did not exist when the file was written, or it would be another experiment.
+    return (_NEW_IN_FORMAT_2 if found == 1 else {}) | _flatten(nested)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -68,11 +68,11 @@ class Trainer:
         self._data_memory = datasets.remember(task_set)
         source = datasets.episodes(task_set, data, "trainval" if data.with_val else "train", device, settings.seed)
         self._validation = None if data.with_val else datasets.episodes(task_set, data, "val", device)
-        datasets.episodes(task_set, data, "test", torch.device("cpu"))  # a run that cannot be scored is refused now
+        test = datasets.episodes(task_set, data, "test", torch.device("cpu"))  # so an unscorable run is refused now
 
         found = {"learner.input_shape": source.input_shape, "learner.outputs": source.outputs}
         if data.name == "folder":
-            found["data.queries"] = source.queries  # by default they depend on the smallest class, which may change
+            found["data.queries"] = test.queries  # by default they depend on the smallest class, which may change
         self.settings = settings = settings.replace(found)
         torch.manual_seed(settings.seed)
         self.learner = models.build_learner(settings.learner).to(device).train()
@@ -211,5 +211,10 @@ def _check(settings: Settings, world: World) -> None:
         raise ValueError(f"{settings.tasks} tasks are too few for {settings.chunks} chunks{ranks}")
     if settings.data.name == "sinusoid" and settings.learner.method not in GRADIENT_METHODS:
         raise ValueError(f"{settings.learner.method} only classifies: for the sinusoid use --method dcn or maml")
+    if settings.data.train_ways not in (None, settings.data.ways) and settings.learner.method in GRADIENT_METHODS:
+        raise ValueError(
+            f"{settings.learner.method} has an output for each class, so --train-ways {settings.data.train_ways} "
+            f"cannot differ from --ways {settings.data.ways}; it can with lgm, proto or matching"
+        )
     if max(settings.ensemble_steps, default=0) > settings.steps:
         raise ValueError(f"ensemble_steps has step {max(settings.ensemble_steps)}, but the run has {settings.steps}")

@@ -94,6 +94,7 @@ def test_seconds_leave_validation_out(dcn, tiny, monkeypatch):
         ("sinusoid --config missing.json", "missing.json"),
         ("sinusoid --resume --overwrite", "contradict"),
         ("blobs --ways 1", "data.ways"),
+        ("blobs --method maml --train-ways 9", "cannot differ from --ways 5"),
         ("blobs --model conv6", "no conv6 network"),
         ("blobs --backbone resnet18", "train folder"),
         ("folder", "needs --data"),
@@ -184,3 +185,21 @@ def test_info_names_every_backend(dcn):
     facts = dcn("info --json").json
     assert facts["torch"] == torch.__version__
     assert all(facts[f"backend {name}"].startswith(("available", "missing: ")) for name in ("cpu", "triton"))
+
+
+def test_training_tasks_may_differ_from_those_that_are_scored(dcn, monkeypatch):
+    shapes, meta_loss = set(), dcn_meta.ProtoNet.meta_loss
+
+    def watched(self, support_x, support_y, query_x, query_y):
+        shapes.add((support_y.shape[1], query_y.shape[1]))
+        return meta_loss(self, support_x, support_y, query_x, query_y)
+
+    monkeypatch.setattr(dcn_meta.ProtoNet, "meta_loss", watched)
+    dcn(TRAIN, "--out run --method proto --ways 3 --shots 2 --queries 4 --train-ways 7 --train-queries 1")
+    assert shapes == {(14, 7)}
+    assert dcn("eval run --episodes 2 --json").json.items() >= {"ways": 3, "queries": 4}.items()
+
+
+def test_a_recipe_gives_every_chunk_a_task(dcn):
+    dcn("train blobs --method proto --steps 1 --chunks 40 --out run")
+    assert RunFolder("run").read_checkpoint().settings["tasks"] == 40

@@ -30,12 +30,13 @@ def lake(root):
 
 @pytest.fixture(scope="module")
 def identify(vinyals):
-    """Maps images `[T, N, 1, 28, 28]` to lists of (character, row, quarter turns), by their pixels."""
+    """Maps images `[T, N, 1, 28, 28]` to lists of (character, row, quarter turns + 4 if mirrored), by their pixels."""
     pixels = vinyals._samples.numpy()
     known = {pixels[row].tobytes(): (name, row) for name, rows in vinyals._groups.items() for row in rows}
 
     def one(image):
-        keys = [np.rot90(image, -turn, (1, 2)).tobytes() for turn in range(4)]
+        upright = [np.rot90(image, -turn, (1, 2)) for turn in range(4)]
+        keys = [each.tobytes() for each in (*upright, *(each[..., ::-1] for each in upright))]
         return next((*known[key], turn) for turn, key in enumerate(keys) if key in known)
 
     return lambda x: [[one(image) for image in task] for task in (x * 255).round().byte().numpy()]
@@ -74,10 +75,11 @@ def test_splits_have_the_published_sizes_and_do_not_overlap(root, vinyals, lake,
 
 
 @pytest.mark.parametrize(
-    ("split", "turn_test", "turns"), [("train", False, 4), ("val", False, 1), ("test", False, 1), ("test", True, 4)]
+    ("split", "turn_test", "mirror", "turns"),
+    [("train", False, False, 4), ("train", False, True, 8), ("val", False, True, 1), ("test", True, True, 4)],
 )
-def test_a_label_is_one_character_in_one_turn(vinyals, identify, split, turn_test, turns):
-    episodes = changed(vinyals, turn_test=turn_test).episodes(split, shots=8, queries=12).batch(0, 10)
+def test_a_label_is_one_character_in_one_turn(vinyals, identify, split, turn_test, mirror, turns):
+    episodes = changed(vinyals, turn_test=turn_test, mirror=mirror).episodes(split, shots=8, queries=12).batch(0, 10)
     images = identify(torch.cat((episodes.support_x, episodes.query_x), 1))
     for task, labels in zip(images, torch.cat((episodes.support_y, episodes.query_y), 1).tolist(), strict=True):
         assert len(set(task)) == 100
@@ -95,6 +97,18 @@ def test_lake_tests_within_an_alphabet(lake, identify):
     assert {len(task) for task in tasks} == {1}
     assert len(set().union(*tasks)) == 20
     assert min(map(len, spread("train"))) > 1
+
+
+def test_a_share_of_training_episodes_stays_in_one_alphabet(root, vinyals, identify):
+    harder = changed(vinyals, alphabet_share=0.3)
+    tasks = identify(harder.episodes("train").batch(0, 600).query_x)
+    within = [names for task in tasks if len(names := alphabets(name for name, _, _ in task)) == 1]
+    assert len(within) / len(tasks) == pytest.approx(0.3, abs=0.05)
+    assert set().union(*within) == alphabets(vinyals.classes["train"])
+    for split, ways in (("val", 5), ("test", 5), ("train", 60)):  # no alphabet has 60 characters
+        assert same_episodes(*(data.episodes(split, ways=ways).batch(0, 20) for data in (harder, vinyals)))
+    with pytest.raises(ValueError, match="alphabet_share must be from 0 to 1, not 50"):
+        Omniglot(root, alphabet_share=50)
 
 
 def test_evaluation_does_not_leak_the_label(vinyals):

@@ -88,3 +88,13 @@ def test_protonet_starts_from_the_directions_of_pretrained_features():
 def test_what_cannot_be_built_is_refused(spec, message):
     with pytest.raises(ValueError, match=message):
         build_learner(spec)
+
+
+@pytest.mark.parametrize(
+    ("method", "setting", "name"), [("dcn", "last_latent_lr", "2.latent"), ("maml", "last_conv_lr", "3.conv.weight")]
+)
+def test_the_last_convolution_may_have_its_own_rate(method, setting, name):
+    learner = build_learner(LearnerSpec(method, "conv4", OMNIGLOT, 5, inner_lr=0.1, **{setting: 7.0}))
+    rates = dict(zip(learner.names, learner.rule.lr, strict=True))
+    assert rates.pop(name) == 7
+    assert set(rates.values()) == {0.1}

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from dcn_meta.models import LearnerSpec, build_learner
+from dcn_meta.training.recipes import resolve
+from dcn_meta.training.settings import from_values, read_values
 
 RELEASED = Path(__file__).parent / "released"
 TENSORS = json.loads((RELEASED / "format-1-tensors.json").read_text())
@@ -19,6 +21,16 @@ def test_a_run_scores_as_it_did_and_goes_on(dcn):
     assert dcn("eval", "run", "--episodes", 2, "--snapshot", "best", "--json").json["step"] == 30
     assert dcn("train", "--resume", "--out", "run").status == 0
     assert dcn("eval", "run", "--episodes", 2, "--json").json["step"] == 60
+
+
+@pytest.mark.parametrize("method", ["dcn", "maml", "proto"])
+def test_a_settings_file_takes_nothing_from_a_later_recipe(method):
+    path = RELEASED / "format-1/settings.json"
+    changes = {"data.name": "omniglot", "learner.method": method, "learner.last_latent_lr": None}
+    groups = json.loads(path.read_text())
+    written = {f"{group}.{name}": value for group in ("data", "learner") for name, value in groups[group].items()}
+    expected, found = from_values(written | changes), resolve(read_values(path) | changes)
+    assert (found.data, found.learner) == (expected.data, expected.learner)
 
 
 @pytest.mark.parametrize("model", TENSORS, ids=lambda model: "-".join(map(str, model["spec"][:3])))

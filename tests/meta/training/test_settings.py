@@ -51,6 +51,18 @@ def test_recipes_follow_the_users_choices():
     assert resolve({"data.name": "folder", "data.backbone": "any"}).learner.network == "mlp"
 
 
+def test_training_tasks_are_made_harder_only_where_the_user_left_them_open():
+    def trained_on(**chosen):
+        chosen = {f"data.{name}": value for name, value in chosen.items()}
+        data = resolve({"data.name": "omniglot", "learner.method": "proto", **chosen}).data
+        return data.train_ways, data.train_queries
+
+    assert trained_on() == (60, 2)
+    assert trained_on(shots=5) == (20, None)
+    assert trained_on(ways=100, queries=7) == (None, None)
+    assert trained_on(within_alphabet=True) == (None, 2)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_as_editors_save_it(encoding, tmp_path):
     text = '{\r\n\t"data": {"name": "folder", "path": "Äpfel"},\r\n\t"optimizer.lr": 1e-2\r\n}'
@@ -65,7 +77,7 @@ def test_a_file_as_editors_save_it(encoding, tmp_path):
         ('{"steps": 1,\n}', "line 2"),
         ('{"steps": 1, "steps": 2}', "'steps' is given twice"),
         ("[]", "one JSON object"),
-        ('{"format": 2}', "format 2"),
+        ('{"format": 3}', "format 3"),
         ('{"lr": 1}', "did you mean optimizer.lr"),
         ('{"optimizer": {"lr": "0,01"}}', 'optimizer.lr should be a valid number, not "0,01"'),
         ('{"optimizer": {"lr": NaN}}', "optimizer.lr should be"),
