@@ -10,7 +10,7 @@ from dcn_kernels.nn.scope import current_scope
 from dcn_kernels.nn.task_layers import TaskConv2d
 from dcn_kernels.nn.twin import has_hooks
 from dcn_kernels.ops.checks import window_output
-from dcn_kernels.ops.compiled import transformed
+from dcn_kernels.internals import transformed
 from dcn_kernels.ops.conv_relu_pool import conv_relu_pool, patch_moments
 from dcn_kernels.ops.task_norm import fold_moments
 

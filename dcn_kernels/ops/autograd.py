@@ -1,18 +1,22 @@
-"""Any `Op` as three chained autograd Functions: forward, backward and double backward."""
+"""Any `Op` as three chained autograd Functions: forward, backward and double backward.
+
+What no kernel serves, a third derivative or forward mode, comes from differentiating the op's reference.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from dcn_kernels import internals
 from dcn_kernels.backends.call import Options
+from dcn_kernels.ops import unfused
 from dcn_kernels.ops.op import Op
-
-_transforms_active = torch._C._are_functorch_transforms_active
 
 _WORTH_ASKING = 1 << 17
 """Asking about a wanted leaf costs a C++ exception. That outweighs a small op, so one called on a leaf does not ask."""
@@ -56,7 +60,7 @@ def _wanted(ctx: Any, tensors: Sequence[Tensor | None]) -> list[bool]:
     gradients of all shared parameters.
     """
     needs = list(ctx.needs_input_grad[1:])
-    if _transforms_active() or torch._C._current_graph_task_id() < 0:
+    if internals.transforms_active() or not internals.in_backward():
         return needs
     first: Any = tensors[0]
     if needs[0] and first.is_leaf and first.numel() < _WORTH_ASKING:
@@ -64,10 +68,7 @@ def _wanted(ctx: Any, tensors: Sequence[Tensor | None]) -> list[bool]:
     edges = iter(ctx.next_functions)
     for index, tensor in enumerate(tensors):
         if tensor is not None and (node := next(edges)[0]) is not None:
-            try:
-                needs[index] = torch._C._will_engine_execute_node(node)
-            except RuntimeError:  # it raises for a leaf whose gradient `autograd.grad` returns
-                needs[index] = True
+            needs[index] = internals.will_run(node)
     return needs
 
 
@@ -103,15 +104,12 @@ def _only_per_task(plan: Plan) -> bool:
     return all(own or not need for own, need in zip(plan.op.per_task, plan.needs, strict=False))
 
 
-class _Fused(Function):
-    @staticmethod
-    def jvp(ctx: Any, *_: Any) -> Any:
-        raise NotImplementedError(
-            f"the fused {ctx.plan.op.name} has only reverse mode; for forward mode, use_backend('reference')"
-        )
+def _beyond_kernels(*grads: Tensor | None) -> bool:
+    """Whether these incoming gradients may carry tangents, or are a batch that has no memory to launch on."""
+    return internals.forward_mode() or any(x is not None and internals.is_legacy_batched(x) for x in grads)
 
 
-class Forward(_Fused):
+class Forward(Function):
     """(plan, *inputs) -> (output, saved)"""
 
     @staticmethod
@@ -132,6 +130,8 @@ class Forward(_Fused):
         needs = _wanted(ctx, inputs)
         if grad is None or not any(needs):
             return (None,) * (1 + len(inputs))
+        if _beyond_kernels(grad):
+            return None, *unfused.backward(ctx.plan.op, ctx.plan.options, needs, inputs, grad)
         return None, *apply(Backward, ctx.plan.wanting(needs), *inputs, grad, saved)
 
     @staticmethod
@@ -139,7 +139,7 @@ class Forward(_Fused):
         return _Batch(info.batch_size, in_dims[1:], inputs).map(Forward, plan, plan.op.per_task, True)
 
 
-class Backward(_Fused):
+class Backward(Function):
     """(plan, *inputs, grad, saved) -> the gradients of the inputs"""
 
     @staticmethod
@@ -158,7 +158,10 @@ class Backward(_Fused):
         tensors = _saved(ctx)
         if all(tangent is None for tangent in tangents):
             return (None,) * (1 + len(tensors))
-        return None, *apply(DoubleBackward, ctx.plan.wanting(_wanted(ctx, tensors)[:-1]), *tensors, *tangents), None
+        plan = ctx.plan.wanting(_wanted(ctx, tensors)[:-1])
+        if _beyond_kernels(*tangents):
+            return None, *DoubleBackward.reference(plan, *tensors, *tangents), None
+        return None, *apply(DoubleBackward, plan, *tensors, *tangents), None
 
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[int | None], plan: Plan, *tensors: Tensor | None) -> tuple[Any, Any]:
@@ -166,7 +169,7 @@ class Backward(_Fused):
         return _Batch(info.batch_size, in_dims[1:], tensors).map(Backward, plan, per_task, _only_per_task(plan))
 
 
-class DoubleBackward(_Fused):
+class DoubleBackward(Function):
     """(plan, *inputs, grad, saved, *tangents) -> the gradients of the inputs and of grad"""
 
     @staticmethod
@@ -176,14 +179,21 @@ class DoubleBackward(_Fused):
         return tuple(plan.op.double_backward(plan.backend, plan.options, plan.needs, inputs, saved, grad, tangents))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.plan = inputs[0]
+    def reference(plan: Plan, *tensors: Any) -> list[Tensor | None]:
+        count = len(plan.op.per_task)
+        inputs, grad, tangents = tensors[:count], tensors[count], tensors[count + 2 :]
+        return unfused.double_backward(plan.op, plan.options, plan.needs, inputs, grad, tangents)
 
     @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> None:
-        raise NotImplementedError(
-            f"the fused {ctx.plan.op.name} has two derivatives; for a third, run it under use_backend('reference')"
-        )
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.plan = inputs[0]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        reference = partial(DoubleBackward.reference, ctx.plan)
+        return None, *unfused.vjp(reference, ctx.saved_tensors, ctx.needs_input_grad[1:], grads)
 
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[int | None], plan: Plan, *tensors: Tensor | None) -> tuple[Any, Any]:
@@ -200,7 +210,7 @@ def _without_transforms(function: Any) -> Any:
         return output
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(function.backward)}
-    return type(f"Fused{function.__name__}", (_Fused,), methods)
+    return type(f"Fused{function.__name__}", (Function,), methods)
 
 
 _PLAIN = {function: _without_transforms(function) for function in (Forward, Backward, DoubleBackward)}
@@ -209,14 +219,12 @@ _PLAIN = {function: _without_transforms(function) for function in (Forward, Back
 def recording(tensors: Sequence[Tensor | None]) -> bool:
     """Whether autograd or a transform has to see an op on these."""
     return (
-        (torch.is_grad_enabled() and bool([x for x in tensors if x is not None and x.requires_grad]))
-        or _transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
+        torch.is_grad_enabled() and bool([x for x in tensors if x is not None and x.requires_grad])
+    ) or internals.transformed()
 
 
 def apply(function: Any, plan: Plan, *tensors: Tensor | None) -> Any:
     """`function.apply`, by the cheapest route that records what is being recorded."""
     if not recording(tensors):
         return function.forward(plan, *tensors)
-    return (function if _transforms_active() else _PLAIN[function]).apply(plan, *tensors)
+    return (function if internals.transforms_active() else _PLAIN[function]).apply(plan, *tensors)

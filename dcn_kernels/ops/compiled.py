@@ -20,11 +20,6 @@ _library.define(
 )
 
 
-def transformed() -> bool:
-    """Whether `torch.func` or forward-mode AD is at work. A custom op would fail there, or give a tangent of zero."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-
-
 def run(op: Op, backend: str, options: Options, inputs: list[Any]) -> tuple[Tensor, Any]:
     given = [x is not None for x in inputs]
     output, *saved = torch.ops.dcn_kernels.forward(op.name, backend, list(options), given, _present(inputs))

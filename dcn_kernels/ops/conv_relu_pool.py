@@ -36,8 +36,6 @@ MOMENTS_OP = Op(moments_reference.patch_moments, (True,), _moments_shape, consta
 
 
 def _check_images(x: Tensor, geometry: Shape) -> None:
-    if x.requires_grad:
-        raise ValueError("x must not require a gradient; task_conv2d and task_norm give one")
     if (patch := x.shape[2] * geometry[0] * geometry[1]) > MAX_PATCH:
         raise ValueError(f"x has patches of C * kh * kw = {patch} values; the limit is {MAX_PATCH}")
 
@@ -51,7 +49,7 @@ def conv_relu_pool(
     dilation: Pair = 1,
     pool: Pool = "mean",
 ) -> Tensor:
-    """`pool(task_conv2d(x, weight, bias, ...).relu())` with a 2x2 pool, for images that need no gradient."""
+    """`pool(task_conv2d(x, weight, bias, ...).relu())` with a 2x2 pool. It is fused if x needs no gradient."""
     check_shape("bias", bias, "T O", {})
     geometry = check_conv(x, weight, bias, stride, padding, dilation)
     _check_images(x, geometry)
@@ -67,8 +65,8 @@ def patch_moments(
 ) -> tuple[Tensor, Tensor]:
     """The mean `[T, K]` and biased covariance `[T, K, K]` of the patches of images `[T, N, C, H, W]`.
 
-    A patch is `[kh, kw, C]`, flattened to K. The images must need no gradient. The results are float64, because a
-    filter that finds edges cancels most of the covariance.
+    A patch is `[kh, kw, C]`, flattened to K. The results are float64, because a filter that finds edges cancels most of
+    the covariance. It is fused if x needs no gradient.
     """
     check_shape("x", x, "T N C H W", {})
     geometry = window(x, kernel_size, stride, padding, dilation)

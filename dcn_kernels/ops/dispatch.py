@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dcn_kernels import backends
+from dcn_kernels import backends, internals
 from dcn_kernels.backends.call import Options
 from dcn_kernels.ops import autograd, compiled
 from dcn_kernels.ops.op import Op, dense_per_task
 
 _HALF = (torch.float16, torch.bfloat16)
 _FLOATS = (torch.float32, torch.float64, *_HALF)
-_TRACERS = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 
 
 def run(op: Op, options: Options, **named: Tensor | None) -> tuple[Tensor, Any]:
@@ -35,7 +34,7 @@ def run(op: Op, options: Options, **named: Tensor | None) -> tuple[Tensor, Any]:
 def _run(op: Op, options: Options, inputs: list[Any]) -> tuple[Tensor, Any]:
     first = inputs[0]
     backend, compiling = backends.choose(first), torch.compiler.is_compiling()
-    if compiled.transformed() if compiling else _traced():
+    if _needs_reference(op, first, compiling):
         backend = "reference"
     if first.shape[0] == 0:
         output, saved = op.allocate(inputs, options)
@@ -54,13 +53,13 @@ def _run(op: Op, options: Options, inputs: list[Any]) -> tuple[Tensor, Any]:
     return autograd.apply(autograd.Forward, autograd.Plan(op, backend, options), *map(_laid_out, inputs, op.per_task))
 
 
-def _traced() -> bool:
-    """Whether `torch.jit.trace`, `make_fx` or fake tensors are following torch's ops. They cannot see a launch."""
-    return (
-        torch._C._is_tracing()
-        or (torch._C._len_torch_dispatch_stack() > 0 and any(map(torch._C._get_dispatch_mode, _TRACERS)))
-        or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
-    )
+def _needs_reference(op: Op, first: Tensor, compiling: bool) -> bool:
+    """Whether something is asked of the op that its kernels cannot give."""
+    if op.constant_input and (internals.transforms_active() or (first.requires_grad and torch.is_grad_enabled())):
+        return True
+    if compiling:  # under a transform, a custom op would fail or give a tangent of zero
+        return internals.transformed()
+    return internals.forward_mode() or internals.traced()
 
 
 def _laid_out(x: Tensor | None, per_task: bool) -> Tensor | None:

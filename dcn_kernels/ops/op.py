@@ -63,7 +63,7 @@ class Op:
     couples: tuple[tuple[int, ...], ...] | None = None
     """For each input, the inputs with which its mixed second derivative can be non-zero. None means all."""
     constant_input: bool = False
-    """Whether its first input can have no gradient."""
+    """Whether its kernels give the first input no gradient. The reference runs if that needs one."""
     low_precision: bool = False
     """Whether autocast runs it in half precision, as it does matrix products."""
 
@@ -91,8 +91,6 @@ class Op:
     def backward(
         self, backend: str, options: Options, needs: Sequence[bool], inputs: Tensors, saved: Tensor | None, grad: Tensor
     ) -> list[Tensor | None]:
-        if self.constant_input and needs[0]:
-            raise NotImplementedError(f"{self.name} gives x no gradient; task_conv2d and task_norm do")
         grads = _allocate(inputs, needs)
         call = Call(
             self.name, BACKWARD, options, self._dense(inputs), _dense(saved, False), None, _dense(grad, True), grads

@@ -1,4 +1,4 @@
-"""The fused ops under torch.func equal the reference under it, and what they cannot do raises."""
+"""The fused ops under torch.func and in forward mode equal the reference, to any order."""
 
 import pytest
 import torch
@@ -103,18 +103,72 @@ def test_jacobian_and_hessian_by_reverse_mode(name):
     assert_agree([jacrev(function)(ones), jacrev(jacrev(function))(ones)], expected, TOLERANCE)
 
 
-def test_forward_mode_raises(name):
-    case = make_case(name, 1, SMALL)
-    inputs = tuple(x.to(DEVICE, DTYPE) for x in case.inputs)
-    with pytest.raises(NotImplementedError, match="reverse mode"):
-        torch.func.jvp(case.function, inputs, inputs)
+def assert_as_the_reference(compute):
+    with dk.use_backend("reference"):
+        expected = compute()
+    assert_agree(compute(), expected, 10 * TOLERANCE)
+
+
+def prepared(name, seed=1):
+    case = make_case(name, seed, SMALL)
+    return case.function, tuple(x.to(DEVICE, DTYPE).requires_grad_() for x in case.inputs)
+
+
+def test_forward_mode(name):
+    function, inputs = prepared(name)
+    tangents = [torch.randn_like(x) for x in inputs]
+    expected = torch.autograd.functional.jvp(function, inputs, tuple(tangents))[1]
+    assert_agree([torch.func.jvp(function, inputs, tuple(tangents))[1]], [expected], TOLERANCE)
     for mode in (torch.enable_grad, torch.no_grad):
-        with mode(), forward_ad.dual_level(), pytest.raises(NotImplementedError, match="reverse mode"):
-            case.function(*(forward_ad.make_dual(x, x) for x in inputs))
+        with mode(), forward_ad.dual_level():
+            output = function(*map(forward_ad.make_dual, inputs, tangents))
+            assert_agree([forward_ad.unpack_dual(output).tangent], [expected], TOLERANCE)
 
 
-def test_a_third_derivative_raises(name):
-    case = make_case(name, 1, SMALL)
-    count, inputs = len(case.inputs), [x.to(DEVICE, DTYPE) for x in case.inputs]
-    with pytest.raises(NotImplementedError, match="two derivatives"):
-        gradient(lambda *tensors: second_gradient(case.function, count)(*tensors)[0], count)(*inputs)
+def test_hessian_by_forward_mode(name):
+    function, inputs = prepared(name, 2)
+
+    def scaled(scales):
+        return scalar(function)(*(x * s for x, s in zip(inputs, scales, strict=True)))
+
+    ones = inputs[0].new_ones(len(inputs))
+    assert_agree([torch.func.hessian(scaled)(ones)], [jacrev(jacrev(scaled))(ones)], 10 * TOLERANCE)
+
+
+def test_tangents_that_enter_in_the_backward_pass(name):
+    function, inputs = prepared(name)
+    output = function(*inputs)
+    primal, tangent = torch.randn(2, *output.shape).to(output)
+    expected = torch.autograd.grad(output, inputs, tangent, retain_graph=True)
+    with forward_ad.dual_level():
+        grads = torch.autograd.grad(output, inputs, forward_ad.make_dual(primal, tangent))
+        assert_agree([forward_ad.unpack_dual(each).tangent for each in grads], expected, TOLERANCE)
+
+
+def test_batched_gradients(name):
+    function, inputs = prepared(name)
+    output = function(*inputs)
+    grads = torch.randn(2, *output.shape).to(output)
+    rows = [torch.autograd.grad(output, inputs, each, retain_graph=True) for each in grads]
+    actual = torch.autograd.grad(output, inputs, grads, is_grads_batched=True)
+    assert_agree(actual, [torch.stack(column) for column in zip(*rows, strict=True)], TOLERANCE)
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_third_and_fourth_derivatives(name, seed):
+    function, inputs = prepared(name, seed)
+
+    def derivatives():
+        total, found = scalar(function)(*inputs), []
+        for _ in range(4):
+            grads = torch.autograd.grad(total, inputs, create_graph=True, materialize_grads=True)
+            total, found = sum((each / (1 + each.detach().norm())).sin().sum() for each in grads), [*found, *grads]
+        return found
+
+    assert_as_the_reference(derivatives)
+
+
+def test_a_third_derivative_under_torch_func(name):
+    function, inputs = prepared(name)
+    third = gradient(lambda *tensors: second_gradient(function, len(inputs))(*tensors)[0], len(inputs))
+    assert_as_the_reference(lambda: third(*inputs))

@@ -18,7 +18,7 @@ def patch_moments(x: Tensor, *window: int) -> Tensor:
     """x [T, N, H, W, C] -> [T, 1 + K, K]: the mean, then the covariance, of the patches `[kh, kw, C]` flattened to K.
 
     Each tap but the first is taken as its difference from the first. In smooth images those are small, and their
-    moments would be lost in the rounding of the taps' own. This op has no derivatives.
+    moments would be lost in the rounding of the taps' own.
     """
     u = patches(x, *window).permute(0, 3, 2, 1, 4).flatten(3)
     u = torch.cat((u[:, :1], u[:, 1:] - u[:, :1]), 1).flatten(1, 2)

@@ -163,7 +163,6 @@ def test_a_bad_argument_is_named(name):
         ("task_norm", "pool", "min"),
         ("task_norm", "activation", "tanh"),
         ("tile_norm", "size", (0, 3)),
-        ("conv_relu_pool", "x", randn(2, 2, 3, 4, 4, requires_grad=True)),
         ("conv_relu_pool", "x", randn(2, 2, 3, 3, 4)),
     ],
 )
@@ -186,16 +185,6 @@ def test_every_pair_of_dtypes_under_autocast(name, half):
         grads = torch.autograd.grad(output.float().square().sum(), leaves, create_graph=True)
         second = torch.autograd.grad(sum(grad.float().sum() for grad in grads), leaves, materialize_grads=True)
         assert [x.dtype for x in (*grads, *second)] == 2 * [x.dtype for x in leaves]
-
-
-def test_a_third_derivative_raises():
-    case = make_case("capsule_route", 0, SMALL)
-    x = case.inputs[0].requires_grad_()
-    y = case.function(*case.inputs)
-    for _ in range(2):
-        (y,) = torch.autograd.grad(y.sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="reference"):
-        y.sum().backward()
 
 
 def test_gradients_that_nobody_asked_for_are_skipped(launches):
@@ -294,10 +283,17 @@ def test_a_block_under_a_transform_has_its_input_gradient():
     torch.testing.assert_close(gradient(x), expected, rtol=1e-3, atol=1e-4)
 
 
-def test_images_that_need_a_gradient_under_vmap_are_refused():
-    mean = torch.vmap(lambda x: dk.patch_moments(x, 3)[0])(randn(2, 1, 2, 1, 4, 4, requires_grad=True))
-    with pytest.raises(NotImplementedError, match="no gradient"):
-        mean.sum().backward()
+@pytest.mark.parametrize("mapped", [False, True])
+def test_the_first_blocks_ops_give_images_their_gradient(mapped):
+    weight, bias = randn(1, 2, 1, 3, 3), randn(1, 2)
+
+    def function(x):
+        return dk.patch_moments(x, 3)[1].sum() + dk.conv_relu_pool(x, weight, bias).square().sum()
+
+    x = randn(2, 1, 2, 1, 4, 4, requires_grad=True)
+    actual = torch.autograd.grad(torch.vmap(function)(x).sum() if mapped else sum(map(function, x)), x)
+    with dk.use_backend("reference"):
+        torch.testing.assert_close(actual, torch.autograd.grad(sum(map(function, x)), x))
 
 
 def test_a_block_runs_the_hooks_of_its_layers():
