@@ -1,6 +1,6 @@
 """Fused, twice-differentiable kernels for meta-learning, and layers built on them."""
 
-from dcn_kernels import nn
+from dcn_kernels import nn, tasks
 from dcn_kernels.backends import backend_info, use_backend
 from dcn_kernels.graphs.capture import capture
 from dcn_kernels.ops.capsule_route import capsule_route
@@ -25,6 +25,7 @@ __all__ = [
     "task_conv2d",
     "task_linear",
     "task_norm",
+    "tasks",
     "tile_norm",
     "use_backend",
 ]

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch._functorch import vmap as _vmap
+from torch.utils import _pytree
 
 _functorch: Any = torch._C._functorch
+BatchNormBase = nn.modules.batchnorm._BatchNorm
+weight_norm = torch._weight_norm
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+
 _TRACERS = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 
 transforms_active = torch._C._are_functorch_transforms_active
@@ -87,3 +94,42 @@ def version(x: Tensor) -> int:
 def placeholder(kind: Any, shape: Any, like: Tensor, dtype: torch.dtype) -> Any:
     """An instance of the tensor subclass `kind` that has no memory."""
     return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=like.device)
+
+
+def vmap_scope(size: int) -> AbstractContextManager[int]:
+    """Enters a `vmap` whose members draw different random numbers, and gives its level."""
+    _vmap.lazy_load_decompositions()
+    return _vmap.vmap_increment_nesting(size, "different")
+
+
+def storage(x: Tensor) -> torch.UntypedStorage | None:
+    """The memory behind `x`, whatever transforms wrap it."""
+    while _functorch.is_functorch_wrapped_tensor(x):
+        x = _functorch.get_unwrapped(x)
+    return x.untyped_storage() if x.layout == torch.strided else None
+
+
+def tree_children(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+    """The members of a container that torch knows, and a function that makes another like it."""
+    children, spec = _pytree.tree_flatten(tree, is_leaf=lambda node: node is not tree)
+    return None if spec.is_leaf() else (children, spec.unflatten)
+
+
+def tensor_tables(module: nn.Module) -> tuple[Any, Any]:
+    """A module's own parameters and buffers, as dicts that can be written to."""
+    return module._parameters, module._buffers
+
+
+def has_hooks(module: nn.Module, pre_hooks: bool = True) -> bool:
+    """Whether `module` has hooks. Those that run before its forward count only with `pre_hooks`."""
+    after = module._forward_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(after or (pre_hooks and module._forward_pre_hooks))
+
+
+def has_gradient_hooks(x: Tensor) -> bool:
+    return bool(x._backward_hooks)
+
+
+def conv_border(conv: nn.Conv2d) -> tuple[int, ...]:
+    """A convolution's padding, as `torch.nn.functional.pad` takes it."""
+    return tuple(conv._reversed_padding_repeated_twice)

@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -24,3 +25,17 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def detours(caplog):
+    """A function that lists why any network has so far run one task at a time, or unfused."""
+    caplog.set_level(logging.INFO, "dcn_kernels.tasks")
+    return lambda: [record.getMessage() for record in caplog.get_records("call") if record.name == "dcn_kernels.tasks"]
+
+
+@pytest.fixture
+def together(detours):
+    """Fails a test in which the tasks did not all run at once, fused."""
+    yield
+    assert detours() == []

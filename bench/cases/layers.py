@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from bench.case import Case
 from bench.cases.orders import KINKED, Problem, both_backends, images, leaf
+from dcn_kernels import decoder_mix
 from dcn_kernels import nn as layers
+from dcn_kernels.tasks import run
 
 SIZES = {"small": (2, 2, 8), "dcn4": (32, 5, 64)}
-"""Tasks, samples in each, and channels."""
+"""s, samples in each, and channels."""
 
 
 def _per_task(parameter: Tensor, tasks: int) -> Tensor:
@@ -24,13 +26,9 @@ def _per_task(parameter: Tensor, tasks: int) -> Tensor:
 
 
 def _adapted(layer: nn.Module, tasks: int, x: Tensor) -> Problem:
-    values: dict[Tensor, Tensor] = {parameter: _per_task(parameter, tasks) for parameter in layer.parameters()}
-
-    def function() -> Tensor:
-        with layers.TaskScope(tasks, len(x) // tasks, values):
-            return layer(x)
-
-    return Problem(function, [each for each in (x, *values.values()) if each.requires_grad])
+    values = {name: _per_task(parameter, tasks) for name, parameter in layer.named_parameters()}
+    inputs = [each for each in (x, *values.values()) if each.requires_grad]
+    return Problem(lambda: run(layer, values, x.unflatten(0, (tasks, -1))), inputs)
 
 
 def _decoded(layer: layers.DCNLayer, tasks: int, x: Tensor) -> Problem:
@@ -38,20 +36,14 @@ def _decoded(layer: layers.DCNLayer, tasks: int, x: Tensor) -> Problem:
 
     def function() -> Tensor:
         (hidden,), _ = layer.decoder.hidden([latent])
-        with layers.TaskScope(tasks, len(x) // tasks, hidden={layer: hidden}):
-            return layer(x)
+        return run(layer, {"hidden": hidden, "choice": None}, x.unflatten(0, (tasks, -1)))
 
     return Problem(function, [x, latent])
 
 
 def _generated(layer: layers.GeneratedLayer, tasks: int, x: Tensor) -> Problem:
     code = leaf(tasks, layer.code_size)
-
-    def function() -> Tensor:
-        with layers.TaskScope(tasks, len(x) // tasks):
-            return layer(x, code)
-
-    return Problem(function, [x, code])
+    return Problem(lambda: layer(x, code), [x, code])
 
 
 def _decoder(width: int) -> layers.Decoder:
@@ -61,12 +53,13 @@ def _decoder(width: int) -> layers.Decoder:
 def _tiles(tasks: int, width: int) -> Problem:
     decoder = _decoder(width)
     latent, choice = leaf(tasks, 9, *decoder.latent), leaf(tasks, 9, 2**decoder.states)
-    return Problem(lambda: decoder.tiles(decoder.hidden([latent])[0][0], choice), [latent, choice])
+    heads = decoder.heads_weight, decoder.heads_bias
+    return Problem(lambda: decoder_mix(decoder.hidden([latent])[0][0], *heads, choice), [latent, choice])
 
 
 def _block(width: int) -> nn.Module:
     norm = layers.BatchNorm(width, per_task=True, activation="relu", pool="mean")
-    return layers.ConvBlock(layers.TaskConv2d(1, width, 3, padding=1, bias=False), norm)
+    return layers.ConvBlock(nn.Conv2d(1, width, 3, padding=1, bias=False), norm)
 
 
 # From the number of tasks, of samples in all of them, and of channels.
@@ -78,9 +71,9 @@ LAYERS: dict[str, Callable[[int, int, int], Problem]] = {
     "Decoder": lambda t, n, c: _tiles(t, c),
     "GeneratedConv2d": lambda t, n, c: _generated(layers.GeneratedConv2d(c, c, 3, padding=1), t, images(n, c, 7, 7)),
     "GeneratedLinear": lambda t, n, c: _generated(layers.GeneratedLinear(c, c), t, leaf(n, c)),
-    "TaskConv2d": lambda t, n, c: _adapted(layers.TaskConv2d(c, c, 3, padding=1), t, images(n, c, 7, 7)),
-    "TaskConv1d": lambda t, n, c: _adapted(layers.TaskConv1d(c, c, 3, padding=1), t, leaf(n, c, 49)),
-    "TaskLinear": lambda t, n, c: _adapted(layers.TaskLinear(c, c), t, leaf(n, c)),
+    "Conv2d": lambda t, n, c: _adapted(nn.Conv2d(c, c, 3, padding=1), t, images(n, c, 7, 7)),
+    "Conv1d": lambda t, n, c: _adapted(nn.Conv1d(c, c, 3, padding=1), t, leaf(n, c, 49)),
+    "Linear": lambda t, n, c: _adapted(nn.Linear(c, c), t, leaf(n, c)),
     "BatchNorm": lambda t, n, c: _adapted(
         layers.BatchNorm(c, per_task=True, activation="relu", pool="mean"), t, images(n, c, 14, 14)
     ),

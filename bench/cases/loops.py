@@ -58,7 +58,6 @@ def compiled(method: str, workload: Workload, device: torch.device) -> Run:
         loss = learner.meta_loss(*batch)  # the tracer knows the learner's tensors among its arguments by identity
         return loss.detach(), torch.autograd.grad(loss, parameters, materialize_grads=True)
 
-    learner.meta_loss(*batch)  # the first call probes the network, which cannot be traced
     graph = make_fx(meta_gradient)(parameters, buffers, batch)
     mode = "reduce-overhead" if device.type == "cuda" else None
     torch.compiler.reset()

@@ -48,6 +48,11 @@ def use_backend(name: str) -> Iterator[None]:
         _selection.name = previous
 
 
+def selected() -> str:
+    """The name that this thread last gave `use_backend`."""
+    return _selection.name
+
+
 def choose(x: Tensor) -> str:
     """The name of the backend for an op whose first input is `x`."""
     return _choose(_selection.name, x.device.type, x.dtype)

@@ -1,13 +1,9 @@
-"""Drop-in layers. Alone they are ordinary modules; inside a `TaskScope` they run a batch of tasks at once."""
+"""Layers. Each is an ordinary module, which `dcn_kernels.tasks` runs for a batch of tasks as it does any other."""
 
-from dcn_kernels.nn.conv_block import ConvBlock
-from dcn_kernels.nn.convert import task_batched
 from dcn_kernels.nn.dcn_layers import DCNConv2d, DCNLayer, DCNLinear
 from dcn_kernels.nn.decoder import Decoder
-from dcn_kernels.nn.generated import GeneratedConv2d, GeneratedLayer, GeneratedLinear
-from dcn_kernels.nn.norm import BatchNorm
-from dcn_kernels.nn.scope import TaskScope, Weights, current_scope
-from dcn_kernels.nn.task_layers import TaskConv1d, TaskConv2d, TaskLinear
+from dcn_kernels.nn.generated import GeneratedConv2d, GeneratedLayer, GeneratedLinear, Weights
+from dcn_kernels.nn.norm import BatchNorm, ConvBlock
 from dcn_kernels.nn.to_dcn import to_dcn
 
 __all__ = [
@@ -20,12 +16,6 @@ __all__ = [
     "GeneratedConv2d",
     "GeneratedLayer",
     "GeneratedLinear",
-    "TaskConv1d",
-    "TaskConv2d",
-    "TaskLinear",
-    "TaskScope",
     "Weights",
-    "current_scope",
-    "task_batched",
     "to_dcn",
 ]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dcn_kernels.ops.decoder_mix import decoder_mix
+from dcn_kernels import internals
 from dcn_kernels.ops.firing_strengths import MAX_STATES
 from dcn_kernels.ops.grouped_linear import grouped_linear
 from dcn_kernels.ops.task_norm import task_norm
@@ -19,15 +19,9 @@ def uniform(fan: float, *shape: int) -> nn.Parameter:
 class _SameInEveryTask(torch.autograd.Function):
     """Shows `decoder_mix`, by a stride of 0, that the tasks' values are equal. Each task keeps its own gradient."""
 
-    generate_vmap_rule = True
-
     @staticmethod
-    def forward(x: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor) -> Tensor:
         return x[:1].clone().expand_as(x)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -90,14 +84,9 @@ class Decoder(nn.Module):
         fixed = None if moments is None else moments[None]
         rows, used = task_norm(rows, self.hidden_weight[None], self.hidden_bias[None], fixed, activation="elu")
         hidden = rows.reshape(hidden.shape)
-        if len(hidden) > 1 and all(latent.stride(0) == 0 for latent in latents):
+        if len(hidden) > 1 and all(latent.stride(0) == 0 for latent in latents) and not internals.transformed():
             hidden = _SameInEveryTask.apply(hidden)
         return hidden.split([latent.shape[1] for latent in latents], 1) if len(latents) > 1 else [hidden], used[0]
-
-    def tiles(self, hidden: Tensor, choice: Tensor) -> Tensor:
-        """`[T, P, G, I], [T, P, S] -> [T, P, tile, tile]`"""
-        mixed = decoder_mix(hidden, self.heads_weight, self.heads_bias, choice, self.lambd)
-        return mixed.unflatten(2, (self.tile, self.tile))
 
     def extra_repr(self) -> str:
         return f"tile={self.tile}, states={self.states}, latent={self.latent}"

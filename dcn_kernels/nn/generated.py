@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import math
 from abc import ABC
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as fn
 from torch import Tensor, nn
 
-from dcn_kernels.nn.functional import Convolution, as_rows, linear
-from dcn_kernels.nn.scope import TaskScope, Weights, current_scope
+from dcn_kernels.nn.forms import ConvForm, Form, LinearForm
 from dcn_kernels.ops.task_conv2d import task_linear
 
 Filters = Literal["unit", "plain", "gaussian"]
+
+
+class Weights(NamedTuple):
+    """A generated layer's weights in T tasks."""
+
+    weight: Tensor
+    """`[T, P, out, in]`, for P kernel positions."""
+    bias: Tensor | None
 
 
 class GeneratedLayer(nn.Module, ABC):
@@ -27,20 +34,21 @@ class GeneratedLayer(nn.Module, ABC):
     `plain` leaves it. `gaussian` also generates a scale for each weight, and samples the weights in training (LEO).
     """
 
-    def __init__(
-        self, template: nn.Linear | nn.Conv2d, code_size: int, filters: Filters, device: Any, dtype: Any
-    ) -> None:
+    # A learner sets these for one pass: one task's share of what `generate` returns.
+    tiles: Tensor | None = None
+    bias: Tensor | None = None
+
+    def __init__(self, form: Form, code_size: int, filters: Filters, device: Any, dtype: Any) -> None:
         super().__init__()
         if filters not in ("unit", "plain", "gaussian"):
             raise ValueError(f"filters must be 'unit', 'plain' or 'gaussian', not {filters!r}")
         if not isinstance(code_size, int) or code_size < 1:
             raise ValueError(f"code_size must be a positive int, got {code_size!r}")
-        (outputs, inputs), count = template.weight.shape[:2], template.weight.numel()
-        self.code_size, self.filters, self._description = code_size, filters, template.extra_repr()
-        self.size = count // (outputs * inputs), outputs, inputs
+        self.form, self.size, self.code_size, self.filters = form, form.size, code_size, filters
+        outputs, count = form.size[1], math.prod(form.size)
         self.to_weight = nn.Linear(code_size, count, True, device, dtype)
         self.to_scale = nn.Linear(code_size, count, True, device, dtype) if filters == "gaussian" else None
-        self.to_bias = None if template.bias is None else nn.Linear(code_size, outputs, True, device, dtype)
+        self.to_bias = nn.Linear(code_size, outputs, True, device, dtype) if form.has_bias else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -54,12 +62,12 @@ class GeneratedLayer(nn.Module, ABC):
             bound = (self.size[0] * self.size[2]) ** -0.5
             nn.init.uniform_(self.to_weight.bias, -bound, bound)
 
-    def generate(self, code: Tensor) -> Weights:
-        """The weights of T tasks, from their codes `[T, code_size]`."""
+    def generate(self, code: Tensor, sample: bool | None = None) -> Weights:
+        """The weights of T tasks, from their codes `[T, code_size]`. By default, they are sampled in training."""
         if code.dim() != 2 or code.shape[1] != self.code_size or not len(code):
             raise ValueError(f"code must have shape [tasks, {self.code_size}], got {list(code.shape)}")
         weight = self._by_position(self.to_weight, code)
-        if self.to_scale is not None and self.training:
+        if self.to_scale is not None and (self.training if sample is None else sample):
             offset = math.sqrt(2 / (self.code_size + self.to_scale.out_features)) - 1
             # `threshold` is `clamp_min` with a backward pass that is several times as fast on a CPU.
             scale = fn.threshold(self._by_position(self.to_scale, code).exp() + offset, 1e-10, 1e-10, inplace=True)
@@ -74,17 +82,15 @@ class GeneratedLayer(nn.Module, ABC):
         weight, bias = (each.unflatten(0, (self.size[0], -1)) for each in (generator.weight, generator.bias))
         return task_linear(code.expand(len(weight), -1, -1), weight, bias)
 
-    def _find(self, code: Tensor | None) -> tuple[TaskScope, Weights]:
+    def forward(self, input: Tensor, code: Tensor | None = None) -> Tensor:
         if code is not None:
-            weights = self.generate(code)
-            return TaskScope(len(code), 1), weights
-        scope = current_scope()
-        if self not in scope.generated:
+            return self.form.apply_each(input, *self.generate(code))
+        if self.tiles is None:
             raise ValueError(f"{type(self).__name__} needs a code: call it as layer(x, code), or in LGMNet or LEO")
-        return scope, scope.generated[self]
+        return self.form.apply(input, self.tiles, self.bias)
 
     def extra_repr(self) -> str:
-        return f"{self._description}, filters={self.filters}"
+        return f"{self.form.stock.extra_repr()}, filters={self.filters}"
 
 
 class GeneratedLinear(GeneratedLayer):
@@ -101,12 +107,10 @@ class GeneratedLinear(GeneratedLayer):
         code_size: int = 32,
         filters: Filters = "unit",
     ) -> None:
-        super().__init__(nn.Linear(in_features, out_features, bias, "meta"), code_size, filters, device, dtype)
+        super().__init__(
+            LinearForm(nn.Linear(in_features, out_features, bias, "meta")), code_size, filters, device, dtype
+        )
         self.in_features, self.out_features = in_features, out_features
-
-    def forward(self, input: Tensor, code: Tensor | None = None) -> Tensor:
-        scope, (weight, bias) = self._find(code)
-        return linear(as_rows(scope, input), weight.squeeze(1), bias, input)
 
 
 class GeneratedConv2d(GeneratedLayer):
@@ -132,12 +136,5 @@ class GeneratedConv2d(GeneratedLayer):
         template = nn.Conv2d(
             in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, padding_mode, "meta"
         )
-        super().__init__(template, code_size, filters, device, dtype)
-        self.in_channels, self.out_channels, self.conv = in_channels, out_channels, Convolution.of(template)
-
-    def forward(self, input: Tensor, code: Tensor | None = None) -> Tensor:
-        if input.dim() == 3:
-            return self.forward(input[None], code)[0]
-        scope, (weight, bias) = self._find(code)
-        weight = weight.unflatten(1, self.conv.kernel_size).permute(0, 3, 4, 1, 2)
-        return current_scope().returned(self.conv.apply(self.conv.images(scope, input), weight, bias))
+        super().__init__(ConvForm(template), code_size, filters, device, dtype)
+        self.in_channels, self.out_channels = in_channels, out_channels

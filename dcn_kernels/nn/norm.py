@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function
 
-from dcn_kernels.nn.scope import TaskScope, current_scope
 from dcn_kernels.ops.checks import Pool
 from dcn_kernels.ops.task_norm import Activation, task_norm
 
@@ -24,33 +22,21 @@ def initial_moments(*shape: int) -> Tensor:
     return torch.stack((torch.zeros(shape), torch.ones(shape)), -2)
 
 
-class NormPlan(NamedTuple):
-    """How a `BatchNorm` treats a batch."""
-
-    scope: TaskScope
-    """Each of its tasks is normalised apart."""
-    samples: int
-    """How many leading samples of each give the moments."""
-    moments: Tensor | None
-    """The moments, if the batch does not give them."""
-    weight: Tensor
-    bias: Tensor
-
-
 class BatchNorm(nn.Module):
-    """Batch norm of `[batch, C, ...]`, then an activation and, on images, a 2x2 pool.
+    """Batch norm of `[batch, C, ...]`, then an activation and, on images, a 2x2 pool, in one kernel.
 
-    With `per_task`, each task has its own moments, in training and evaluation alike. Without, it is torch's batch norm:
-    moments over all tasks together in training, running moments in evaluation.
+    With `per_task` it keeps no running statistics, like torch's `track_running_stats=False`, so a learner gives it
+    those of each task.
     """
 
     running: Tensor | None
+    """The running mean and variance, `[2, C]`."""
 
     def __init__(
         self,
         channels: int,
         *,
-        per_task: bool,
+        per_task: bool = False,
         activation: Activation = None,
         pool: Pool = None,
         eps: float = 1e-5,
@@ -58,7 +44,7 @@ class BatchNorm(nn.Module):
         affine: bool = True,
     ) -> None:
         super().__init__()
-        self.channels, self.per_task, self.eps, self.momentum = channels, per_task, eps, momentum
+        self.channels, self.eps, self.momentum = channels, eps, momentum
         self.activation: Activation = activation
         self.pool: Pool = pool
         self.weight = nn.Parameter(torch.ones(channels)) if affine else None
@@ -69,33 +55,35 @@ class BatchNorm(nn.Module):
         if x.dim() < 2 or x.shape[1] != self.channels or (self.pool and x.dim() != 4):
             axes = "H, W" if self.pool else "..."
             raise ValueError(f"the input must have shape [batch, {self.channels}, {axes}], got {list(x.shape)}")
-        scope, samples, moments, weight, bias = self.plan(x)
-        images = scope.split(x if x.dim() == 4 else x.reshape(len(x), self.channels, -1, 1))
-        y, moments = task_norm(
-            images, weight, bias, moments, samples=samples, eps=self.eps, activation=self.activation, pool=self.pool
-        )
-        self.observe(moments, x.numel() // self.channels)
-        return scope.returned(y.flatten(0, 1) if x.dim() == 4 else y.reshape(x.shape))
-
-    def plan(self, x: Tensor) -> NormPlan:
-        scope, moments = current_scope(), None
-        if self.running is not None:
-            if not scope.adapts(self.weight, self.bias):
-                scope = TaskScope(1, 1)
-            elif self.training:
-                raise ValueError("a BatchNorm whose moments span the tasks cannot be adapted; use per_task=True")
-            if not self.training:
-                moments = self.running.expand(scope.tasks, -1, -1)
-        samples = len(x) // scope.tasks
-        if scope.support is not None:
-            samples = samples * scope.support // scope.samples
-        weight = x.new_ones(self.channels) if self.weight is None else self.weight
-        bias = x.new_zeros(self.channels) if self.bias is None else self.bias
-        return NormPlan(scope, samples, moments, scope.value(weight), scope.value(bias))
-
-    def observe(self, moments: Tensor, count: int) -> None:
-        if self.running is not None and self.training:
-            track_moments(self.running, moments[0], count, self.momentum)
+        return normalize(x, self)
 
     def extra_repr(self) -> str:
-        return f"{self.channels}, per_task={self.per_task}, activation={self.activation}, pool={self.pool}"
+        return f"{self.channels}, per_task={self.running is None}, activation={self.activation}, pool={self.pool}"
+
+
+def normalize(x: Tensor, norm: BatchNorm) -> Tensor:
+    """What `BatchNorm` computes. It is a function so that `dcn_kernels.tasks` can take it over."""
+    if has_torch_function((x,)):
+        return handle_torch_function(normalize, (x,), x, norm)
+    images = x if x.dim() == 4 else x.reshape(len(x), norm.channels, -1, 1)
+    weight = x.new_ones(norm.channels) if norm.weight is None else norm.weight
+    bias = x.new_zeros(norm.channels) if norm.bias is None else norm.bias
+    fixed = None if norm.training or norm.running is None else norm.running[None]
+    y, moments = task_norm(
+        images[None], weight[None], bias[None], fixed, eps=norm.eps, activation=norm.activation, pool=norm.pool
+    )
+    if norm.training and norm.running is not None:
+        track_moments(norm.running, moments[0], x.numel() // norm.channels, norm.momentum)
+    y = y.squeeze(0) if x.dim() == 4 else y.reshape(x.shape)
+    return y.contiguous() if x.is_contiguous() else y
+
+
+class ConvBlock(nn.Module):
+    """`norm(conv(x))`"""
+
+    def __init__(self, conv: nn.Module, norm: nn.Module) -> None:
+        super().__init__()
+        self.conv, self.norm = conv, norm
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self.conv(x))

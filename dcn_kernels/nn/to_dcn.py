@@ -10,11 +10,10 @@ from typing import Any
 
 from torch import fx, nn
 
+from dcn_kernels.internals import has_hooks
 from dcn_kernels.nn.dcn_layers import DCNConv2d, DCNLayer, DCNLinear
 from dcn_kernels.nn.decoder import Decoder
 from dcn_kernels.nn.norm import BatchNorm
-from dcn_kernels.nn.task_layers import TaskConv2d, TaskLinear
-from dcn_kernels.nn.twin import behaves_as, has_hooks, label, twin
 
 _NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm, BatchNorm)
 _LARGEST_TILE = 128
@@ -62,12 +61,12 @@ def _choose(net: nn.Module, patterns: list[str]) -> dict[Layer, str]:
     chosen = {layer: name for name, layer in net.named_modules() if layer in matched and isinstance(layer, Layer)}
     for layer, name in chosen.items():
         if reason := _obstacle(layer, dict(net.named_modules())):
-            raise ValueError(f"{label(name, layer)} cannot become a DCN layer: {reason}")
+            raise ValueError(f"{_label(name, layer)} cannot become a DCN layer: {reason}")
     return chosen
 
 
 def _obstacle(layer: Layer, modules: Mapping[str, nn.Module]) -> str | None:
-    if not any(behaves_as(layer, kind) for kind in (nn.Linear, nn.Conv2d, TaskLinear, TaskConv2d)):
+    if not _is_stock(layer):
         return "its own forward or parametrisation would be lost"
     if nn.parameter.is_lazy(layer.weight):
         return "it has no weights yet; run the network once on a sample first"
@@ -76,8 +75,20 @@ def _obstacle(layer: Layer, modules: Mapping[str, nn.Module]) -> str | None:
     own = set(layer.parameters())
     for name, module in modules.items():
         if module is not layer and not own.isdisjoint(module.parameters(recurse=False)):
-            return f"its parameters are tied to those of {label(name, module)}"
+            return f"its parameters are tied to those of {_label(name, module)}"
     return None
+
+
+def _is_stock(layer: Layer) -> bool:
+    """Whether `layer` is torch's own, or of a subclass that computes the same thing from the same tensors."""
+    stock = nn.Linear if isinstance(layer, nn.Linear) else nn.Conv2d
+    members = "__call__", "forward", "_conv_forward", "weight", "bias"
+    same = all(getattr(type(layer), name, None) is getattr(stock, name, None) for name in members)
+    return same and "forward" not in vars(layer)
+
+
+def _label(name: str, module: nn.Module) -> str:
+    return f"{f'layer {name!r}' if name else 'the network'} ({type(module).__name__})"
 
 
 def _default_decoder(layers: list[Layer]) -> Decoder:
@@ -105,10 +116,15 @@ class _LayerTracer(fx.Tracer):
         return _is_layer(m)
 
 
+def _scratch_copy(net: nn.Module) -> nn.Module:
+    """A copy that tracing may write to. It shares the parameters."""
+    return copy.deepcopy(net, {id(parameter): parameter for parameter in net.parameters()})
+
+
 def _before_norms(net: nn.Module) -> set[str]:
     """The names of the layers whose output goes straight into a norm and nowhere else."""
     try:
-        calls = [node for node in _LayerTracer().trace(twin(net)).nodes if node.op == "call_module"]
+        calls = [node for node in _LayerTracer().trace(_scratch_copy(net)).nodes if node.op == "call_module"]
     except Exception:  # a forward that branches on its tensors has no graph; the order of definition is the best guide
         layers = [(name, module) for name, module in net.named_modules() if _is_layer(module)]
         return {name for (name, _), (_, following) in pairwise(layers) if isinstance(following, _NORMS)}

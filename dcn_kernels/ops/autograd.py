@@ -16,7 +16,7 @@ from torch.autograd import Function
 from dcn_kernels import internals
 from dcn_kernels.backends.call import Options
 from dcn_kernels.ops import unfused
-from dcn_kernels.ops.op import Op
+from dcn_kernels.ops.op import Op, laid_out
 
 _WORTH_ASKING = 1 << 17
 """Asking about a wanted leaf costs a C++ exception. That outweighs a small op, so one called on a leaf does not ask."""
@@ -91,7 +91,7 @@ class _Batch(NamedTuple):
     def _fold(self, x: Tensor | None, dim: int | None, per_task: bool) -> Tensor | None:
         if x is None or not per_task:
             return x
-        return (x.expand(self.size, *x.shape) if dim is None else x.movedim(dim, 0)).flatten(0, 1)
+        return laid_out((x.expand(self.size, *x.shape) if dim is None else x.movedim(dim, 0)).flatten(0, 1), True)
 
     def _member(self, index: int) -> list[Tensor | None]:
         return [

@@ -10,7 +10,7 @@ from torch import Tensor
 from dcn_kernels import backends, internals
 from dcn_kernels.backends.call import Options
 from dcn_kernels.ops import autograd, compiled
-from dcn_kernels.ops.op import Op, dense_per_task
+from dcn_kernels.ops.op import Op, laid_out
 
 _HALF = (torch.float16, torch.bfloat16)
 _FLOATS = (torch.float32, torch.float64, *_HALF)
@@ -50,7 +50,9 @@ def _run(op: Op, options: Options, inputs: list[Any]) -> tuple[Tensor, Any]:
         return compiled.run(op, backend, options, inputs)
     if not autograd.recording(inputs):
         return op.forward(backend, options, inputs)
-    return autograd.apply(autograd.Forward, autograd.Plan(op, backend, options), *map(_laid_out, inputs, op.per_task))
+    if not internals.transforms_active():  # under `vmap`, the layout shows once the batch is folded in
+        inputs = list(map(laid_out, inputs, op.per_task))
+    return autograd.apply(autograd.Forward, autograd.Plan(op, backend, options), *inputs)
 
 
 def _needs_reference(op: Op, first: Tensor, compiling: bool) -> bool:
@@ -60,13 +62,6 @@ def _needs_reference(op: Op, first: Tensor, compiling: bool) -> bool:
     if compiling:  # under a transform, a custom op would fail or give a tangent of zero
         return internals.transformed()
     return internals.forward_mode() or internals.traced()
-
-
-def _laid_out(x: Tensor | None, per_task: bool) -> Tensor | None:
-    """Copy here, under autograd, what every order would otherwise copy again."""
-    if x is None or x.is_contiguous() or (per_task and (x.stride(0) == 0 or dense_per_task(x))):
-        return x
-    return x.contiguous()
 
 
 def _cast(inputs: list[Any], dtype: torch.dtype) -> list[Any]:

@@ -19,7 +19,7 @@ Shape = tuple[int, ...]
 OPS: dict[str, Op] = {}
 
 
-def dense_per_task(tensor: Tensor) -> bool:
+def _dense_per_task(tensor: Tensor) -> bool:
     """Whether `tensor` is contiguous after its first axis."""
     expected = 1
     for size, stride in zip(tensor.shape[:0:-1], tensor.stride()[:0:-1], strict=True):
@@ -27,6 +27,13 @@ def dense_per_task(tensor: Tensor) -> bool:
             return False
         expected *= size
     return True
+
+
+def laid_out(x: Tensor | None, per_task: bool) -> Tensor | None:
+    """Copy once, under autograd, what every order would otherwise copy again."""
+    if x is None or x.is_contiguous() or (per_task and (x.stride(0) == 0 or _dense_per_task(x))):
+        return x
+    return x.contiguous()
 
 
 def _dense(tensor: Tensor | None, per_task: bool) -> Tensor | None:
@@ -37,7 +44,7 @@ def _dense(tensor: Tensor | None, per_task: bool) -> Tensor | None:
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     if tensor.is_neg():
         tensor = tensor.resolve_neg()
-    if tensor.is_contiguous() or (per_task and dense_per_task(tensor)):
+    if tensor.is_contiguous() or (per_task and _dense_per_task(tensor)):
         return tensor
     if per_task and tensor.stride(0) == 0:
         return tensor[:1].contiguous().expand_as(tensor)

@@ -52,3 +52,16 @@ def task_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     (tasks, samples, width), outputs = x.shape, weight.shape[1]
     x, weight = x.view(tasks, 1, 1, samples, width), weight.view(tasks, 1, 1, outputs, width)
     return run(OP, (1, 1, 1, 1, 0, 0, 1, 1), x=x, weight=weight, bias=bias)[0].view(tasks, samples, outputs)
+
+
+def grouped_conv2d(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair, dilation: Pair, groups: int
+) -> Tensor:
+    """`task_conv2d` with filters `[T, O, C / groups, kh, kw]`. Each group runs as a task of its own."""
+    if groups == 1:
+        return task_conv2d(x, weight, bias, stride, padding, dilation)
+    tasks, split = len(x), (groups, -1)
+    x, weight = x.unflatten(2, split).transpose(1, 2).flatten(0, 1), weight.unflatten(1, split).flatten(0, 1)
+    bias = None if bias is None else bias.unflatten(1, split).flatten(0, 1)
+    y = task_conv2d(x, weight, bias, stride, padding, dilation)
+    return y.unflatten(0, (tasks, groups)).permute(0, 2, 4, 5, 1, 3).flatten(4).permute(0, 1, 4, 2, 3)

@@ -175,7 +175,7 @@ def test_layers_compile_alone(training):
     decoder = dk.nn.Decoder(8, states=2, latent=(4, 4), hidden=(8, 4))
     net = torch.nn.Sequential(
         dk.nn.ConvBlock(
-            dk.nn.TaskConv2d(1, 4, 3, padding=1), dk.nn.BatchNorm(4, per_task=False, activation="relu", pool="mean")
+            torch.nn.Conv2d(1, 4, 3, padding=1), dk.nn.BatchNorm(4, per_task=False, activation="relu", pool="mean")
         ),
         dk.nn.DCNConv2d(4, 6, 3, padding=1, decoder=decoder),
         dk.nn.BatchNorm(6, per_task=True, activation="elu"),

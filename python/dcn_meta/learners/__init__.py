@@ -6,6 +6,7 @@ from dcn_meta.learners.leo import LEO
 from dcn_meta.learners.lgm import LGMNet
 from dcn_meta.learners.maml import MAML
 from dcn_meta.learners.matching import MatchingNet
+from dcn_meta.learners.optimizers import SGD, Adam
 from dcn_meta.learners.proto import ProtoNet
 
-__all__ = ["DCN", "LEO", "MAML", "LGMNet", "Learner", "MatchingNet", "ProtoNet"]
+__all__ = ["DCN", "LEO", "MAML", "SGD", "Adam", "LGMNet", "Learner", "MatchingNet", "ProtoNet"]

@@ -2,67 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
-import torch
-import torch.nn.functional as fn
 from torch import Tensor, nn
 
-from dcn_kernels.ops.checks import check_tensor
+from dcn_kernels.tasks import trees
+from dcn_meta.learners.inputs import Tasks
+from dcn_meta.learners.losses import Loss, default_loss, mean_loss
 
 State = TypeVar("State")
-Loss = Callable[[Tensor, Tensor], Tensor]
-"""Maps outputs `[B, ...]` and targets `[B, ...]` to their mean loss, as `torch.nn.functional`'s losses do."""
-
-
-def default_loss(output: Tensor, target: Tensor) -> Tensor:
-    """Cross-entropy for integer targets, mean squared error for real ones."""
-    if not target.is_floating_point():
-        return _cross_entropy(output, target)
-    if target.shape != output.shape:
-        raise ValueError(
-            f"real-valued targets need the outputs' shape per sample, {tuple(output.shape[1:])}, "
-            f"not {tuple(target.shape[1:])}; class labels must be integers"
-        )
-    return fn.mse_loss(output, target)
-
-
-def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    if logits.dim() < 2 or labels.shape[1:] != logits.shape[2:]:
-        raise ValueError(
-            f"integer targets are class labels, of shape {tuple(logits.shape[2:])} per sample for outputs of shape "
-            f"{tuple(logits.shape[1:])}, not {tuple(labels.shape[1:])}; regression targets must be floating point"
-        )
-    try:
-        return fn.cross_entropy(logits, labels.long(), ignore_index=-(2**63))  # torch would skip labels of -100
-    except IndexError as error:
-        ways = logits.shape[1]
-        raise ValueError(
-            f"labels must be from 0 to {ways - 1} for {ways} outputs, got {int(labels.min())} to {int(labels.max())}; "
-            "number the classes afresh in each task"
-        ) from error
-
-
-def check_samples(name: str, x: Tensor, tasks: int | None = None) -> None:
-    """Raise unless `x` is `[T, N, ...]` with at least one task and one sample."""
-    check_tensor(name, x)
-    if x.dim() < 3 or 0 in x.shape[:2]:
-        raise ValueError(f"{name} must be [tasks, samples, ...] and not empty, got shape {tuple(x.shape)}")
-    if tasks is not None and len(x) != tasks:
-        raise ValueError(f"{name} has {len(x)} tasks, but the state was adapted to {tasks}")
-
-
-def check_support(support_x: Tensor, support_y: Tensor) -> None:
-    """Raise unless every support sample has a target."""
-    check_samples("support_x", support_x)
-    check_tensor("support_y", support_y)
-    if support_y.shape[:2] != support_x.shape[:2]:
-        raise ValueError(
-            f"support_y must start with support_x's [tasks, samples] = {list(support_x.shape[:2])}, "
-            f"got shape {tuple(support_y.shape)}"
-        )
 
 
 class Learner(nn.Module, ABC, Generic[State]):
@@ -76,41 +26,63 @@ class Learner(nn.Module, ABC, Generic[State]):
         self.loss = loss
 
     @abstractmethod
-    def adapt(self, support_x: Tensor, support_y: Tensor) -> State:
+    def adapt(self, support_x: Tasks, support_y: Tasks) -> State:
         """Learn T tasks from inputs `[T, N, ...]` and targets `[T, N, ...]`."""
 
     @abstractmethod
-    def predict(self, state: State, query_x: Tensor) -> Tensor:
+    def predict(self, state: State, query_x: Tasks) -> Tasks:
         """Answer queries `[T, Q, ...]` with logits `[T, Q, ways]`, or with regression outputs."""
 
-    def forward(self, support_x: Tensor, support_y: Tensor, query_x: Tensor) -> Tensor:
+    def forward(self, support_x: Tasks, support_y: Tasks, query_x: Tasks) -> Tasks:
         return self.predict(self.adapt(support_x, support_y), query_x)
 
-    def meta_loss(self, support_x: Tensor, support_y: Tensor, query_x: Tensor, query_y: Tensor) -> Tensor:
+    def meta_loss(self, support_x: Tasks, support_y: Tasks, query_x: Tasks, query_y: Tasks) -> Tensor:
         """The outer objective: the mean over tasks of the query loss, plus any penalty that the method has.
 
         It has a gradient only in training mode.
         """
         state = self.adapt(support_x, support_y)
-        loss = self.mean_loss(self.predict(state, query_x), query_y)
-        penalty = self.penalty(state)
-        return loss if penalty is None else loss + penalty
+        return self._penalized(self.mean_loss(self.predict(state, query_x), query_y), state)
 
-    def mean_loss(self, output: Tensor, target: Tensor) -> Tensor:
-        """The mean over tasks of each task's loss, for outputs and targets `[T, N, ...]`."""
-        if target.shape[:2] != output.shape[:2]:
-            raise ValueError(
-                f"targets must start with [tasks, samples] = {list(output.shape[:2])}, got {list(target.shape)}"
-            )
-        if self.loss is default_loss:
-            return default_loss(output.flatten(0, 1), target.flatten(0, 1))
-        # Class weights or ignored targets make a loss over all tasks at once differ from the mean of theirs.
-        return torch.stack([self.loss(*task) for task in zip(output, target, strict=True)]).mean()
+    def mean_loss(self, output: Tasks, target: Tasks) -> Tensor:
+        """The mean over tasks of each task's loss."""
+        return mean_loss(self.loss, output, trees.as_tasks(target))
 
     def penalty(self, state: State) -> Tensor | None:
         """The method's regulariser, as a mean over tasks."""
         return None
 
+    def _penalized(self, loss: Tensor, state: State) -> Tensor:
+        penalty = self.penalty(state)
+        return loss if penalty is None else loss + penalty
+
     def rate_parameters(self) -> list[nn.Parameter]:
         """The learned inner rates and decays, which an optimiser may want to train at a rate of their own."""
         return []
+
+    def module(self, state: State, task: int = 0) -> nn.Module:
+        """One task's predictor: a module from queries `[Q, ...]` to what `predict` answers in evaluation mode.
+
+        It shares nothing with the learner, and `torch.export` turns it into a program that needs only torch.
+        This default takes every tensor in the state to start with the task axis.
+        """
+        check_task(task, trees.count_tasks("the state", state) or 1)
+        return _Predictor(self, trees.map_tensors(lambda x: x[task][None], state)).eval()
+
+
+def check_task(task: int, tasks: int) -> None:
+    if not isinstance(task, int) or not -tasks <= task < tasks:
+        raise IndexError(f"the state has {tasks} tasks, so there is no task {task!r}")
+
+
+class _Predictor(nn.Module):
+    def __init__(self, learner: Learner, state: Any) -> None:
+        super().__init__()
+        self.learner, self._layout = copy.deepcopy(learner), trees.map_tensors(lambda x: x.new_empty(0), state)
+        for index, x in enumerate(trees.tensors(state)):
+            self.register_buffer(f"state{index}", x.detach().clone())
+
+    def forward(self, x: Tensor) -> Any:
+        buffers = self.buffers(recurse=False)
+        state = trees.map_tensors(lambda _: next(buffers), self._layout)
+        return trees.select(self.learner.predict(state, x[None]), 0)

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
-from dcn_kernels.nn import GeneratedLayer, TaskScope
-from dcn_meta.learners.passes import may_call_view
+from dcn_kernels.nn import GeneratedLayer, Weights
+from dcn_meta.learners.inputs import Tasks
 
 
 def generated_layers(net: nn.Module) -> dict[str, GeneratedLayer]:
@@ -16,13 +20,21 @@ def generated_layers(net: nn.Module) -> dict[str, GeneratedLayer]:
     return layers
 
 
-def encode(encoder: nn.Module, support: Tensor, code_size: int) -> tuple[Tensor, Tensor]:
-    """The two halves `[T, code_size]` of the encoder's output, averaged over each task's samples."""
-    with TaskScope(len(support), support.shape[1], contiguous=may_call_view(encoder)) as scope:
-        rows = encoder(scope.returned(support.flatten(0, 1)))
-    if rows.shape[1:] != (2 * code_size,):
+def lent(generated: Mapping[str, Weights]) -> dict[str, Any]:
+    """Generated layers' weights, under the names by which the layers take them."""
+    return {
+        f"{name}.{slot}": x for name, each in generated.items() for slot, x in zip(("tiles", "bias"), each, strict=True)
+    }
+
+
+def gaussian(encoded: Tasks, code_size: int) -> tuple[Tensor, Tensor]:
+    """The two halves `[T, code_size]` of an encoder's output, averaged over each task's samples."""
+    first = encoded[0] if isinstance(encoded, Tensor | list) else encoded
+    if not isinstance(first, Tensor) or first.shape[1:] != (2 * code_size,):
+        got = list(first.shape) if isinstance(first, Tensor) else type(first).__name__
         raise ValueError(
-            f"an encoder must return [samples, {2 * code_size}] for codes of {code_size} values, got {list(rows.shape)}"
+            f"an encoder must return [samples, {2 * code_size}] for codes of {code_size} values, got {got}"
         )
-    mean, spread = scope.split(rows).mean(1).chunk(2, 1)
+    means = encoded.mean(1) if isinstance(encoded, Tensor) else torch.stack([rows.mean(0) for rows in encoded])
+    mean, spread = means.chunk(2, 1)
     return mean, spread

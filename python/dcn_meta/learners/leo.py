@@ -1,16 +1,15 @@
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
-from dcn_kernels.nn import TaskScope, task_batched
-from dcn_meta.learners.context import encode, generated_layers
-from dcn_meta.learners.drop_in import DropInLearner
-from dcn_meta.learners.inner_loop import Adapted, InnerOptions
+from dcn_meta.learners.context import gaussian, generated_layers, lent
+from dcn_meta.learners.inner_loop import Adapted, InnerLoopLearner, InnerOptions, Weights
+from dcn_meta.learners.inputs import Tasks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,11 +21,12 @@ class Encoded(Adapted):
     initial: Tensor
 
 
-class LEO(DropInLearner):
+class LEO(InnerLoopLearner):
     """Latent embedding optimisation (Rusu et al., 2019), in the form that the DCN paper compares with.
 
     Each generated layer of `net` starts from a code that its own encoder draws for the task. The inner loop adapts
     those codes and `net`'s ordinary parameters, but not the generators. Evaluation uses means in place of samples.
+    The code of layer `name` is the adapted tensor `name.code`.
 
     Args:
         encoders: One for each generated layer, in order. It maps embedded samples to `[samples, 2 * code_size]`, whose
@@ -42,35 +42,62 @@ class LEO(DropInLearner):
         net: nn.Module,
         encoders: Sequence[nn.Module],
         steps: int = 1,
-        lr: float = 0.01,
+        lr: float | Tensor = 0.01,
         *,
+        adapted: str | Iterable[str] | None = None,
         kl_weight: float = 0.1,
         drift_weight: float = 1e-8,
         **options: Unpack[InnerOptions],
     ) -> None:
-        net = task_batched(net)
-        layers = {f"{name}.code": layer for name, layer in generated_layers(net).items()}
-        if len(encoders) != len(layers):
-            raise ValueError(f"the network has {len(layers)} generated layers, but there are {len(encoders)} encoders")
-        fixed = {parameter for layer in layers.values() for parameter in layer.parameters()}
-        names = [name for name, each in net.named_parameters() if each.requires_grad and each not in fixed]
-        super().__init__(net, dict.fromkeys([*names, *layers], ()), steps, lr, **options)
-        self.names, self.layers, self.encoders = names, layers, nn.ModuleList(encoders)
-        self.kl_weight, self.drift_weight = kl_weight, drift_weight
+        super().__init__(net, adapted, steps, lr, **options)
+        if len(encoders) != (count := len(generated_layers(net))):
+            raise ValueError(f"the network has {count} generated layers, but there are {len(encoders)} encoders")
+        self.encoders, self.kl_weight, self.drift_weight = nn.ModuleList(encoders), kl_weight, drift_weight
 
-    def start(self, support: Tensor, targets: Tensor) -> Encoded:
-        sizes = [layer.code_size for layer in self.layers.values()]
-        gaussians = [encode(encoder, support, size) for encoder, size in zip(self.encoders, sizes, strict=True)]
+    def _code_sizes(self) -> dict[str, int]:
+        return {f"{name}.code": layer.code_size for name, layer in generated_layers(self.net).items()}
+
+    def _adapted(self) -> dict[str, Tensor]:
+        generators = {each for layer in generated_layers(self.net).values() for each in layer.parameters()}
+        return self._selection.find(self.net, generators, self._code_sizes())
+
+    def _rate_shapes(self, per_element: bool) -> dict[str, tuple[int, ...]]:
+        sizes = {name: size for name, size in self._code_sizes().items() if self._selection.includes(name)}
+        return super()._rate_shapes(per_element) | {
+            name: (size,) if per_element else () for name, size in sizes.items()
+        }
+
+    def start(self, support: Tasks, targets: Tasks) -> Encoded:
+        sizes = self._code_sizes()
+        encoded = (self._run_shared(encoder, support)[0] for encoder in self.encoders)
+        gaussians = [gaussian(rows, size) for rows, size in zip(encoded, sizes.values(), strict=True)]
         mean, log_scale = (torch.cat(halves, 1) for halves in zip(*gaussians, strict=True))
         initial = torch.addcmul(mean, log_scale.exp(), torch.randn_like(mean)) if self.training else mean
-        values = super().start(support, targets).values | dict(zip(self.layers, initial.split(sizes, 1), strict=True))
-        return Encoded(values, support, mean=mean, log_scale=log_scale, initial=initial)
+        codes = {name: code for name, code in self._split(initial).items() if self._selection.includes(name)}
+        return Encoded(super().start(support, targets).values | codes, mean=mean, log_scale=log_scale, initial=initial)
 
-    def prepare(self, scope: TaskScope, state: Adapted) -> None:
-        scope.generated = {layer: layer.generate(state.values[name]) for name, layer in self.layers.items()}
+    def _split(self, codes: Tensor) -> dict[str, Tensor]:
+        sizes = self._code_sizes()
+        return dict(zip(sizes, codes.split(list(sizes.values()), 1), strict=True))
+
+    def _codes(self, state: Adapted) -> list[Tensor]:
+        """Each layer's code. One that is not adapted is as it was drawn."""
+        assert isinstance(state, Encoded)
+        return [state.values.get(name, initial) for name, initial in self._split(state.initial).items()]
+
+    def decode(self, state: Adapted) -> Weights:
+        pairs = zip(generated_layers(self.net).items(), self._codes(state), strict=True)
+        return lent({name: layer.generate(code, self.training and layer.training) for (name, layer), code in pairs})
+
+    def prepare(self, state: Adapted) -> Weights:
+        return self._query_weights(replace(state, decoded=self.decode(state)))
+
+    def _query_weights(self, state: Adapted) -> Weights:
+        codes = self._code_sizes()
+        return {name: value for name, value in state.values.items() if name not in codes} | state.decoded
 
     def penalty(self, state: Adapted) -> Tensor:
         assert isinstance(state, Encoded)
         divergence = ((state.mean.square() + (2 * state.log_scale).expm1()) / 2 - state.log_scale).mean()
-        adapted = torch.cat([state.values[name] for name in self.layers], 1).detach()
+        adapted = torch.cat(self._codes(state), 1).detach()
         return self.kl_weight * divergence + self.drift_weight * (state.initial - adapted).square().sum(1).mean()

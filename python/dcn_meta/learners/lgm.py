@@ -1,14 +1,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dcn_kernels.nn import Weights
-from dcn_meta.learners.base import Loss, check_samples, default_loss
-from dcn_meta.learners.context import encode, generated_layers
-from dcn_meta.learners.metric import MetricLearner, cosine_attention, log_probabilities
+from dcn_kernels.nn import GeneratedLayer, Weights
+from dcn_kernels.tasks.norms import Choice
+from dcn_meta.learners.base import check_task
+from dcn_meta.learners.context import gaussian, generated_layers, lent
+from dcn_meta.learners.inputs import Tasks, check_inputs
+from dcn_meta.learners.losses import Loss, default_loss
+from dcn_meta.learners.metric import Comparison, MetricLearner, cosine_attention, log_probabilities
+from dcn_meta.learners.network import Statistics, in_a_row
 
 
 @dataclass(frozen=True)
@@ -21,9 +26,9 @@ class Generated:
     """For each network, the support set's features `[T, N, D]`."""
     shares: Tensor
     """Each support sample's share of each class, `[T, N, ways]`."""
-    support: Tensor
-    embedded: Tensor
-    """The support set before and after the embedding. Per-task norms take their moments from it."""
+    statistics: list[Statistics]
+    """For each network, what the batch norms that have no running statistics took from the support sets."""
+    embedding_statistics: Statistics
 
 
 class LGMNet(MetricLearner[Generated]):
@@ -50,11 +55,11 @@ class LGMNet(MetricLearner[Generated]):
         weight_samples: int = 0,
         temperature: float = 0.1,
         learn_temperature: bool = True,
+        batch_norm: Choice = "auto",
         transductive: bool = False,
         loss: Loss = default_loss,
     ) -> None:
-        super().__init__(net, ways, temperature, learn_temperature, transductive, loss)
-        self.layers = generated_layers(net)
+        super().__init__(net, ways, temperature, learn_temperature, transductive, loss, batch_norm)
         self.code_size, *others = {layer.code_size for layer in self.layers.values()}
         if others:
             raise ValueError(f"the generated layers must share one code_size, got {sorted([self.code_size, *others])}")
@@ -63,34 +68,48 @@ class LGMNet(MetricLearner[Generated]):
         self.embedding = nn.Identity() if embedding is None else embedding
         self.encoder, self.weight_samples = encoder, weight_samples
 
-    def adapt(self, support_x: Tensor, support_y: Tensor, *, prior: bool = False) -> Generated:
+    @property
+    def layers(self) -> dict[str, GeneratedLayer]:
+        return generated_layers(self.net)
+
+    def adapt(self, support_x: Tasks, support_y: Tasks, *, prior: bool = False) -> Generated:
         """With `prior`, the codes come from the standard normal, as if there were no encoder."""
-        shares = self._shares(support_x, support_y)
+        support_x, shares = self._labelled(support_x, support_y)
         with self._tracking():
-            embedded = self._run(self.embedding, support_x)
+            embedded, embedding_statistics = self._run_shared(self.embedding, support_x)
             if self.encoder is None or prior:
                 zeros = shares.new_zeros(len(shares), self.code_size)
                 networks = self._codes(zeros, zeros, self.weight_samples or 1)
             else:
-                networks = self._codes(*encode(self.encoder, embedded, self.code_size), self.weight_samples)
+                encoded, _ = self._run_shared(self.encoder, embedded)
+                networks = self._codes(*gaussian(encoded, self.code_size), self.weight_samples)
             weights = [
                 {name: layer.generate(code) for (name, layer), code in zip(self.layers.items(), codes, strict=True)}
                 for codes in networks
             ]
-            keys = [self._features(each, embedded) for each in weights]
-        return Generated(weights, keys, shares, support_x, embedded)
+            keys, statistics = zip(*(self._keys(embedded, support_y, lent(each)) for each in weights), strict=True)
+        return Generated(weights, list(keys), shares, list(statistics), embedding_statistics)
 
-    def predict(self, state: Generated, query_x: Tensor) -> Tensor:
-        check_samples("query_x", query_x, len(state.shares))
+    def predict(self, state: Generated, query_x: Tasks) -> Tasks:
+        query_x, _ = check_inputs("query_x", query_x, len(state.shares))
         with self._tracking():
-            queries = self._run(self.embedding, query_x, state.support)
-            answers = [
-                cosine_attention(
-                    self._features(each, queries, state.embedded), keys, state.shares, self.log_temperature
-                )
-                for each, keys in zip(state.weights, state.keys, strict=True)
-            ]
-            return log_probabilities(answers[0] if len(answers) == 1 else torch.stack(answers).mean(0))
+            queries, _ = self._run_shared(self.embedding, query_x, state.embedding_statistics)
+            answers = []
+            for weights, keys, statistics in zip(state.weights, state.keys, state.statistics, strict=True):
+                features, _ = self._run_shared(self.net, queries, statistics, lent(weights))
+                answers.append(cosine_attention(self._vectors(features), keys, state.shares, self.log_temperature))
+            return self._unpadded(_log_mean(answers), features)
+
+    def module(self, state: Generated, task: int = 0) -> nn.Module:
+        check_task(task, len(state.shares))
+        networks = [
+            in_a_row(
+                self._standalone(self.net, task, statistics, lent(weights)),
+                Comparison(cosine_attention, task, self.log_temperature, keys=keys, shares=state.shares),
+            )
+            for weights, keys, statistics in zip(state.weights, state.keys, state.statistics, strict=True)
+        ]
+        return in_a_row(self._standalone(self.embedding, task, state.embedding_statistics), _LogMean(networks))
 
     def _codes(self, mean: Tensor, log_variance: Tensor, samples: int) -> Tensor:
         """`[networks, layers, T, code_size]`"""
@@ -104,6 +123,11 @@ class LGMNet(MetricLearner[Generated]):
             return codes
         return torch.addcmul(codes, (log_variance / 2).exp(), noise)
 
-    def _features(self, weights: dict[str, Weights], x: Tensor, support: Tensor | None = None) -> Tensor:
-        generated: dict[nn.Module, Weights] = {self.layers[name]: each for name, each in weights.items()}
-        return self._vectors(self._run(self.net, x, support, generated))
+
+def _log_mean(probabilities: list[Tensor]) -> Tensor:
+    return log_probabilities(probabilities[0] if len(probabilities) == 1 else torch.stack(probabilities).mean(0))
+
+
+class _LogMean(nn.ModuleList):
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return _log_mean([network(*args, **kwargs) for network in self])

@@ -4,8 +4,12 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from dcn_meta.learners.base import Loss, check_samples, default_loss
-from dcn_meta.learners.metric import MetricLearner, cosine_attention, log_probabilities
+from dcn_kernels.tasks.norms import Choice
+from dcn_meta.learners.base import check_task
+from dcn_meta.learners.inputs import Tasks, check_inputs
+from dcn_meta.learners.losses import Loss, default_loss
+from dcn_meta.learners.metric import Comparison, Logarithm, MetricLearner, cosine_attention, log_probabilities
+from dcn_meta.learners.network import Statistics, in_a_row
 
 
 @dataclass(frozen=True)
@@ -16,8 +20,8 @@ class Memory:
     """The support set's features, `[T, N, D]`."""
     shares: Tensor
     """Each support sample's share of each class, `[T, N, ways]`."""
-    support: Tensor
-    """The support set, from which per-task norms take their moments."""
+    statistics: Statistics
+    """What the batch norms that have no running statistics took from the support sets."""
 
 
 class MatchingNet(MetricLearner[Memory]):
@@ -33,18 +37,26 @@ class MatchingNet(MetricLearner[Memory]):
         *,
         temperature: float = 0.1,
         learn_temperature: bool = True,
+        batch_norm: Choice = "auto",
         transductive: bool = False,
         loss: Loss = default_loss,
     ) -> None:
-        super().__init__(net, ways, temperature, learn_temperature, transductive, loss)
+        super().__init__(net, ways, temperature, learn_temperature, transductive, loss, batch_norm)
 
-    def adapt(self, support_x: Tensor, support_y: Tensor) -> Memory:
-        shares = self._shares(support_x, support_y)
+    def adapt(self, support_x: Tasks, support_y: Tasks) -> Memory:
+        support_x, shares = self._labelled(support_x, support_y)
         with self._tracking():
-            return Memory(self._vectors(self._run(self.net, support_x)), shares, support_x)
+            keys, statistics = self._keys(support_x, support_y)
+            return Memory(keys, shares, statistics)
 
-    def predict(self, state: Memory, query_x: Tensor) -> Tensor:
-        check_samples("query_x", query_x, len(state.keys))
+    def predict(self, state: Memory, query_x: Tasks) -> Tasks:
+        query_x, _ = check_inputs("query_x", query_x, len(state.keys))
         with self._tracking():
-            queries = self._vectors(self._run(self.net, query_x, state.support))
-            return log_probabilities(cosine_attention(queries, state.keys, state.shares, self.log_temperature))
+            features, _ = self._run_shared(self.net, query_x, state.statistics)
+            answers = cosine_attention(self._vectors(features), state.keys, state.shares, self.log_temperature)
+            return self._unpadded(log_probabilities(answers), features)
+
+    def module(self, state: Memory, task: int = 0) -> nn.Module:
+        check_task(task, len(state.keys))
+        attention = Comparison(cosine_attention, task, self.log_temperature, keys=state.keys, shares=state.shares)
+        return in_a_row(self._standalone(self.net, task, state.statistics), attention, Logarithm())

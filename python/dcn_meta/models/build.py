@@ -7,7 +7,7 @@ from functools import partial
 
 from torch import nn
 
-from dcn_kernels.nn import BatchNorm, DCNLayer, TaskConv2d
+from dcn_kernels.nn import BatchNorm, DCNLayer
 from dcn_meta.learners import DCN, LEO, MAML, Learner, LGMNet, MatchingNet, ProtoNet
 from dcn_meta.learners.inner_loop import InnerOptions
 from dcn_meta.models import convnet, densenet, lgm_convnet, mlp, sinusoid
@@ -83,7 +83,7 @@ def _maml(spec: LearnerSpec) -> Learner:
         case _:
             net = convnet.plain_classifier(spec.input_shape, spec.outputs)
             if spec.last_conv_lr is not None:
-                options["own_lr"] = {f"{_last(net, TaskConv2d)}.weight": spec.last_conv_lr}
+                options["own_lr"] = {f"{_last(net, nn.Conv2d)}.weight": spec.last_conv_lr}
     return MAML(net, spec.inner_steps, spec.inner_lr, **options)
 
 

@@ -8,24 +8,32 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from dcn_kernels import task_norm
-from dcn_kernels.nn import BatchNorm, ConvBlock, DCNConv2d, Decoder, GeneratedConv2d, TaskConv2d, TaskLinear
+from dcn_kernels.nn import BatchNorm, ConvBlock, DCNConv2d, Decoder, GeneratedConv2d
 from dcn_kernels.ops.checks import Pool
-from dcn_meta.models.layers import FlattenPixels, PixelMean, TaskMean, image_shape
+from dcn_kernels.ops.one_task import for_one_task
+from dcn_meta.models.layers import FlattenPixels, PixelMean, SampleMean, image_shape
 
 WIDTH = 64
 _LARGEST_MAP = 11  # routing and per-task convolutions cost by the pixel, so larger maps are pooled first
 
 
+@for_one_task(1)
+def _instance_norm_relu(x: Tensor) -> Tensor:
+    """`task_norm` with each sample as a task."""
+    samples = x.flatten(0, 1).unsqueeze(1)
+    gain, shift = (x.new_full(x.shape[2:3], value).expand(len(samples), -1) for value in (1, 0))
+    return task_norm(samples, gain, shift, activation="relu")[0].squeeze(1).unflatten(0, x.shape[:2])
+
+
 class InstanceNormReLU(nn.Module):
-    """Instance norm with no gain or shift, then ReLU: `task_norm` with each sample as a task."""
+    """Instance norm with no gain or shift, then ReLU."""
 
     def forward(self, x: Tensor) -> Tensor:
-        gain, shift = (x.new_full(x.shape[1:2], value).expand(len(x), -1) for value in (1, 0))
-        return task_norm(x.unsqueeze(1), gain, shift, activation="relu")[0].squeeze(1)
+        return _instance_norm_relu(x)
 
 
-def _conv(channels: int = WIDTH, padding: int = 1) -> TaskConv2d:
-    return TaskConv2d(channels, WIDTH, 3, padding=padding, bias=False)
+def _conv(channels: int = WIDTH, padding: int = 1) -> nn.Conv2d:
+    return nn.Conv2d(channels, WIDTH, 3, padding=padding, bias=False)
 
 
 def block(channels: int, per_task: bool, pool: Pool, padding: int = 1) -> ConvBlock:
@@ -55,7 +63,7 @@ def _classifier(shape: tuple[int, ...], ways: int, conv: Callable[[], nn.Module]
     At Omniglot's size the mean is over the top-left 5x5 of the map, as the DCN authors' pooling takes it.
     """
     blocks = [layer for _ in range(2) for layer in (conv(), BatchNorm(WIDTH, per_task=True, activation="relu"))]
-    return nn.Sequential(*blocks, PixelMean(5 if tuple(shape[1:]) == (28, 28) else None), TaskLinear(WIDTH, ways))
+    return nn.Sequential(*blocks, PixelMean(5 if tuple(shape[1:]) == (28, 28) else None), nn.Linear(WIDTH, ways))
 
 
 def dcn_classifier(shape: tuple[int, ...], ways: int, choice: bool = True) -> nn.Module:
@@ -70,7 +78,7 @@ def leo_classifier(shape: tuple[int, ...], ways: int) -> nn.Module:
 
 
 def leo_encoder() -> nn.Module:
-    return nn.Sequential(_conv(), InstanceNormReLU(), _conv(), InstanceNormReLU(), TaskMean(), _conv(), PixelMean())
+    return nn.Sequential(_conv(), InstanceNormReLU(), _conv(), InstanceNormReLU(), SampleMean(), _conv(), PixelMean())
 
 
 def four_conv(shape: tuple[int, ...], per_task: bool) -> tuple[nn.Sequential, int]:
@@ -83,4 +91,4 @@ def four_conv(shape: tuple[int, ...], per_task: bool) -> tuple[nn.Sequential, in
 def plain_classifier(shape: tuple[int, ...], ways: int) -> nn.Module:
     """MAML's network."""
     net, features = four_conv(shape, per_task=True)
-    return net.append(TaskLinear(features, ways))
+    return net.append(nn.Linear(features, ways))

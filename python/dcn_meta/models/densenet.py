@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from dcn_kernels.nn import BatchNorm, DCNConv2d, Decoder, TaskConv2d, TaskLinear
+from dcn_kernels.nn import BatchNorm, DCNConv2d, Decoder
 from dcn_meta.models.layers import ChannelsLast, PixelMean, image_shape
 
 _STEM, _FEATURES, _WIDTH = 96, 744, 256
@@ -75,7 +75,7 @@ def embedding(shape: tuple[int, ...]) -> nn.Module:
         dense_block.update({name: Recomputed(layer, 0.1) for name, layer in dense_block.items()})
     net = nn.Sequential(
         ChannelsLast(),
-        TaskConv2d(channels, _STEM, 5, bias=False),
+        nn.Conv2d(channels, _STEM, 5, bias=False),
         BatchNorm(_STEM, per_task=False, activation="relu", pool="mean"),
         *stages,
         BatchNorm(_FEATURES, per_task=False, activation="relu"),
@@ -86,14 +86,14 @@ def embedding(shape: tuple[int, ...]) -> nn.Module:
 def classifier(ways: int, choice: bool = True) -> nn.Module:
     decoder = Decoder(tile=96, states=4 if choice else 0, latent=(32, 32), hidden=(64, 64))
     return nn.Sequential(
-        TaskConv2d(_FEATURES, _WIDTH, 1, bias=False),
+        nn.Conv2d(_FEATURES, _WIDTH, 1, bias=False),
         BatchNorm(_WIDTH, per_task=True, activation="relu"),
         Residual(
-            TaskConv2d(_WIDTH, _WIDTH, 3, padding=1, bias=False),
+            nn.Conv2d(_WIDTH, _WIDTH, 3, padding=1, bias=False),
             BatchNorm(_WIDTH, per_task=True, activation="relu"),
             DCNConv2d(_WIDTH, _WIDTH, 3, padding=1, bias=False, decoder=decoder, normed=True),
             BatchNorm(_WIDTH, per_task=True),
         ),
         PixelMean(),
-        TaskLinear(_WIDTH, ways),
+        nn.Linear(_WIDTH, ways),
     )

@@ -5,8 +5,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from dcn_kernels.nn import current_scope
-
 MAX_SIDE = 1024
 
 
@@ -47,8 +45,8 @@ class FlattenPixels(nn.Module):
         return x.movedim(1, 3).flatten(1)
 
 
-class TaskMean(nn.Module):
-    """`[T*N, ...] -> [T, ...]`. An encoder takes this mean before its last linear layer, which then runs once."""
+class SampleMean(nn.Module):
+    """`[N, ...] -> [1, ...]`. An encoder takes this mean before its last linear layer, which then runs once a task."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return current_scope().split(x.movedim(1, -1)).mean(1).movedim(-1, 1)
+        return x.movedim(1, -1).mean(0, keepdim=True).movedim(-1, 1)

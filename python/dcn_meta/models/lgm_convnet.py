@@ -6,16 +6,16 @@ from collections.abc import Callable
 
 from torch import nn
 
-from dcn_kernels.nn import BatchNorm, ConvBlock, GeneratedConv2d, TaskConv2d
+from dcn_kernels.nn import BatchNorm, ConvBlock, GeneratedConv2d
 from dcn_meta.models.convnet import WIDTH
-from dcn_meta.models.layers import PixelMean, TaskMean, image_shape
+from dcn_meta.models.layers import PixelMean, SampleMean, image_shape
 
 Norm = Callable[..., BatchNorm]
 """`BatchNorm` with its scope, eps and momentum already chosen."""
 
 
-def _conv(channels: int = WIDTH) -> TaskConv2d:
-    return TaskConv2d(channels, WIDTH, 3, padding=1)
+def _conv(channels: int = WIDTH) -> nn.Conv2d:
+    return nn.Conv2d(channels, WIDTH, 3, padding=1)
 
 
 def embedding(shape: tuple[int, ...], norm: Norm) -> nn.Module:
@@ -28,7 +28,7 @@ def embedding(shape: tuple[int, ...], norm: Norm) -> nn.Module:
 
 def encoder(norm: Norm) -> nn.Module:
     blocks = [layer for _ in range(2) for layer in (_conv(), nn.ReLU(), norm(WIDTH, pool="max_ceil"))]
-    return nn.Sequential(*blocks, TaskMean(), _conv(), PixelMean())
+    return nn.Sequential(*blocks, SampleMean(), _conv(), PixelMean())
 
 
 def target() -> nn.Module:

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as fn
 from torch import Tensor, nn
 
-from dcn_kernels.nn import BatchNorm, DCNLinear, Decoder, GeneratedLinear, TaskLinear
-from dcn_meta.models.layers import TaskMean
+from dcn_kernels.nn import BatchNorm, DCNLinear, Decoder, GeneratedLinear
+from dcn_meta.models.layers import SampleMean
 
 WIDTH = 64
 _RANK = 128
@@ -28,7 +28,7 @@ class Directions(nn.Module):
 
     def __init__(self, features: int, norm: BatchNorm) -> None:
         super().__init__()
-        self.norm, self.down, self.up = norm, TaskLinear(features, _RANK, False), TaskLinear(_RANK, features, False)
+        self.norm, self.down, self.up = norm, nn.Linear(features, _RANK, False), nn.Linear(_RANK, features, False)
         nn.init.zeros_(self.up.weight)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -42,7 +42,7 @@ class Widen(nn.Module):
     def __init__(self, features: int) -> None:
         super().__init__()
         self.log_length = nn.Parameter(torch.tensor(_LENGTH).log())
-        self.extra = nn.Sequential(TaskLinear(features, WIDTH, False), *_activation())
+        self.extra = nn.Sequential(nn.Linear(features, WIDTH, False), *_activation())
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.cat((x * self.log_length.exp(), self.extra(x)), 1)
@@ -88,13 +88,13 @@ def embedding(features: int) -> nn.Module:
     """The part that an inner loop does not adapt."""
     if is_pretrained(features):
         return nn.Sequential(_directions(features), Widen(features))
-    return nn.Sequential(TaskLinear(features, WIDTH), BatchNorm(WIDTH, per_task=False, activation="relu"))
+    return nn.Sequential(nn.Linear(features, WIDTH), BatchNorm(WIDTH, per_task=False, activation="relu"))
 
 
 def classifier(features: int, outputs: int, layer: Layer) -> nn.Module:
     """The adapted part. Its head starts at zero, so that the first inner step makes it a classifier by class means."""
     layers = [each for _ in range(2) for each in (layer(), *_activation())]
-    head = TaskLinear(WIDTH + features if is_pretrained(features) else WIDTH, outputs)
+    head = nn.Linear(WIDTH + features if is_pretrained(features) else WIDTH, outputs)
     for parameter in head.parameters():
         nn.init.zeros_(parameter)
     return nn.Sequential(Branch(*layers), head) if is_pretrained(features) else nn.Sequential(*layers, head)
@@ -106,7 +106,7 @@ def dcn_classifier(features: int, outputs: int, choice: bool = True) -> nn.Modul
 
 
 def plain_classifier(features: int, outputs: int) -> nn.Module:
-    return classifier(features, outputs, lambda: TaskLinear(WIDTH, WIDTH))
+    return classifier(features, outputs, lambda: nn.Linear(WIDTH, WIDTH))
 
 
 def leo_classifier(features: int, outputs: int) -> nn.Module:
@@ -114,15 +114,15 @@ def leo_classifier(features: int, outputs: int) -> nn.Module:
 
 
 def leo_encoder() -> nn.Module:
-    layers = [each for _ in range(2) for each in (TaskLinear(WIDTH, WIDTH), *_activation())]
-    return nn.Sequential(Extra(), *layers, TaskMean(), TaskLinear(WIDTH, WIDTH))
+    layers = [each for _ in range(2) for each in (nn.Linear(WIDTH, WIDTH), *_activation())]
+    return nn.Sequential(Extra(), *layers, SampleMean(), nn.Linear(WIDTH, WIDTH))
 
 
 def metric(features: int) -> nn.Module:
     """The network of Prototypical and Matching Networks."""
     if is_pretrained(features):
         return _directions(features)
-    return nn.Sequential(embedding(features), TaskLinear(WIDTH, WIDTH), nn.ReLU(), TaskLinear(WIDTH, WIDTH))
+    return nn.Sequential(embedding(features), nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH))
 
 
 def lgm_embedding(features: int, norm: Callable[..., BatchNorm]) -> nn.Module | None:
@@ -130,9 +130,9 @@ def lgm_embedding(features: int, norm: Callable[..., BatchNorm]) -> nn.Module | 
 
 
 def lgm_encoder(features: int, norm: Callable[..., BatchNorm]) -> nn.Module:
-    first = [Extra(), TaskLinear(WIDTH, WIDTH)] if is_pretrained(features) else [TaskLinear(features, WIDTH)]
-    middle = [nn.ReLU(), norm(WIDTH), TaskLinear(WIDTH, WIDTH), nn.ReLU(), norm(WIDTH)]
-    return nn.Sequential(*first, *middle, TaskMean(), TaskLinear(WIDTH, WIDTH))
+    first = [Extra(), nn.Linear(WIDTH, WIDTH)] if is_pretrained(features) else [nn.Linear(features, WIDTH)]
+    middle = [nn.ReLU(), norm(WIDTH), nn.Linear(WIDTH, WIDTH), nn.ReLU(), norm(WIDTH)]
+    return nn.Sequential(*first, *middle, SampleMean(), nn.Linear(WIDTH, WIDTH))
 
 
 def lgm_target(features: int) -> nn.Module:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from torch import nn
 
-from dcn_kernels.nn import DCNLinear, Decoder, TaskLinear
+from dcn_kernels.nn import DCNLinear, Decoder
 
 
 def _regressor(first: nn.Module, second: nn.Module) -> nn.Module:
-    return nn.Sequential(TaskLinear(1, 40), nn.ReLU(), first, nn.ReLU(), second, nn.ReLU(), TaskLinear(35, 1))
+    return nn.Sequential(nn.Linear(1, 40), nn.ReLU(), first, nn.ReLU(), second, nn.ReLU(), nn.Linear(35, 1))
 
 
 def dcn_regressor(choice: bool = True) -> nn.Module:
@@ -19,4 +19,4 @@ def dcn_regressor(choice: bool = True) -> nn.Module:
 
 def plain_regressor() -> nn.Module:
     """The same network with ordinary layers: 3,116 parameters."""
-    return _regressor(TaskLinear(40, 40, bias=False), TaskLinear(40, 35, bias=False))
+    return _regressor(nn.Linear(40, 40, bias=False), nn.Linear(40, 35, bias=False))

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dcn_kernels.tasks.trees import TaskList
 from dcn_meta.data import Source
 from dcn_meta.learners.base import Learner
+from dcn_meta.learners.inputs import Tasks
 from dcn_meta.training.evaluation import Score, answers, task_scores
 
 
@@ -31,12 +33,27 @@ class Ensemble(Learner[list[Any]]):
         self.classification = classification
         self.any_ways = all(member.any_ways for member in members)  # type: ignore[misc]
 
-    def adapt(self, support_x: Tensor, support_y: Tensor) -> list[Any]:
+    def adapt(self, support_x: Tasks, support_y: Tasks) -> list[Any]:
         return [member.adapt(support_x, support_y) for member in self.members]
 
-    def predict(self, state: list[Any], query_x: Tensor) -> Tensor:
+    def predict(self, state: list[Any], query_x: Tasks) -> Tasks:
         outputs = [member.predict(own, query_x) for member, own in zip(self.members, state, strict=True)]
+        if isinstance(outputs[0], list):
+            return TaskList(_average(task, self.classification) for task in zip(*outputs, strict=True))
         return _average(outputs, self.classification)
+
+    def module(self, state: list[Any], task: int = 0) -> nn.Module:
+        modules = [member.module(own, task) for member, own in zip(self.members, state, strict=True)]
+        return _Average(modules, self.classification).eval()
+
+
+class _Average(nn.ModuleList):
+    def __init__(self, members: list[nn.Module], classification: bool) -> None:
+        super().__init__(members)
+        self.classification = classification
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return _average([member(*args, **kwargs) for member in self], self.classification)
 
 
 def choose_members(candidates: Iterable[Learner], source: Source, episodes: int) -> list[int]:

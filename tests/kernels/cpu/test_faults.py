@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import dcn_kernels as dk
 from dcn_kernels.backends import cpu
-from support.ops import MAKERS, SMALL, Case, assert_agree, make_case, three_orders
+from support.ops import MAKERS, Case, assert_agree, make_case, three_orders
 
 randn = torch.randn
 
@@ -264,7 +264,7 @@ def test_a_threshold_of_zero_passes_the_gradient_of_heads_that_are_zero():
 
 def first_block():
     norm = dk.nn.BatchNorm(4, per_task=True, activation="relu", pool="mean")
-    return dk.nn.ConvBlock(dk.nn.TaskConv2d(1, 4, 3, bias=False), norm)
+    return dk.nn.ConvBlock(torch.nn.Conv2d(1, 4, 3, bias=False), norm)
 
 
 def test_a_folded_block_keeps_the_edges_of_smooth_bright_images():

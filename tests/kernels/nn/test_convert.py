@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from dcn_kernels.nn.probe import Needs, probe
 from torch import nn
 
 import dcn_kernels as dk
 from dcn_kernels.nn import norm as norm_module
-from dcn_kernels.nn.probe import Needs, probe
 from support.networks import Custom, assert_same_to_second_order, task_by_task, task_values
 
 

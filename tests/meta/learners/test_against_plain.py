@@ -7,6 +7,8 @@ import torch.nn.functional as fn
 from support.learners import INNER_LOOP, METHODS, jittered, random_episodes, small_spec
 from support.plain_learners import Plain
 
+pytestmark = pytest.mark.usefixtures("together")
+
 INNER = [
     {},
     {"transductive": True, "inner_steps": 2, "rates": "learned", "inner_decay": 0.3},
@@ -46,9 +48,9 @@ def draws(monkeypatch):
     return made
 
 
-def forget_first_call(learner, inputs, draws):
-    """A learner's first call may try its network out on random values."""
-    learner.adapt(inputs[0][:1], inputs[1][:1])
+def forget_first_call(learner, batch, draws):
+    """The first call on a shape of task makes one more pass, to measure its memory."""
+    learner.meta_loss(*batch)
     draws.clear()
 
 
@@ -64,7 +66,7 @@ def assert_close(actual, expected, name=""):
 def test_loss_and_meta_gradients(method, settings, draws):
     spec = small_spec(method, **settings)
     learner, (*inputs, targets) = jittered(spec), random_episodes(spec)
-    forget_first_call(learner, inputs, draws)
+    forget_first_call(learner, (*inputs, targets), draws)
     loss = learner.meta_loss(*inputs, targets)
     outputs, penalty = plain(spec, learner, draws)(*inputs)
     expected = sum(map(fn.cross_entropy, outputs, targets)) / len(targets) + penalty
@@ -79,7 +81,6 @@ def test_loss_and_meta_gradients(method, settings, draws):
 def test_evaluation(method, settings, draws):
     spec = small_spec(method, **settings)
     learner, inputs = jittered(spec).eval(), random_episodes(spec)[:3]
-    forget_first_call(learner, inputs, draws)
     output = learner(*inputs)
     assert len(draws) == ("weight_samples" in settings or "context_encoder" in settings)
     assert_close(output, torch.stack(plain(spec, learner, draws)(*inputs)[0]))

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from dcn_kernels.nn import GeneratedConv2d, GeneratedLinear, TaskLinear
+from dcn_kernels.nn import GeneratedConv2d, GeneratedLinear
 from dcn_meta.data import Synthetic
 from dcn_meta.learners import LEO, LGMNet
 from dcn_meta.models import LearnerSpec
@@ -17,7 +17,7 @@ def odd_network():
     """It has a frozen, a tied and an unused parameter."""
     tied = nn.Linear(3, 3)
     net = nn.Sequential(
-        TaskLinear(2, 4).requires_grad_(False), GeneratedLinear(4, 3, code_size=5), tied, nn.Tanh(), tied
+        nn.Linear(2, 4).requires_grad_(False), GeneratedLinear(4, 3, code_size=5), tied, nn.Tanh(), tied
     )
     net.unused = nn.Parameter(torch.ones(1))
     return net

@@ -7,6 +7,8 @@ import torch
 import dcn_kernels as dk
 from dcn_meta.models import LearnerSpec, build_learner
 
+pytestmark = pytest.mark.usefixtures("together")
+
 SPECS = {
     "sinusoid": LearnerSpec("dcn", "sinusoid", (1,), 1, inner_steps=2, inner_lr=0.001, transductive=True),
     "dcn4": LearnerSpec("dcn", "conv4", (1, 28, 28), 5, inner_decay=0.4, rates="learned", transductive=True),

@@ -95,6 +95,6 @@ def test_what_cannot_be_built_is_refused(spec, message):
 )
 def test_the_last_convolution_may_have_its_own_rate(method, setting, name):
     learner = build_learner(LearnerSpec(method, "conv4", OMNIGLOT, 5, inner_lr=0.1, **{setting: 7.0}))
-    rates = dict(zip(learner.names, learner.rule.lr, strict=True))
+    rates = dict.fromkeys(learner.rule.shapes, learner.lr) | learner.rule.own_lr
     assert rates.pop(name) == 7
     assert set(rates.values()) == {0.1}

@@ -1,0 +1,87 @@
+"""Activation checkpointing for code that lends a module weights, and takes gradients of its own."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from dcn_kernels import internals
+from dcn_kernels.tasks.snapshots import Circumstances
+
+Result = TypeVar("Result")
+
+
+def recomputed(function: Callable[[], Result], module: nn.Module, device: torch.device) -> Result:
+    """`function()`, with a graph that keeps no tensor. The backward pass calls it again to get them.
+
+    That call sees `module`, the random generators, autocast and the backend as the first did, and changes none of them.
+    """
+    segment = _Segment(function, Circumstances(module, device))
+    with saved_tensors_hooks(segment.pack, segment.unpack):
+        result = function()
+    segment.forget()
+    return result
+
+
+class _Saved:
+    """One tensor that the graph needs. It lives as long as the node that saved it."""
+
+    __slots__ = ("__weakref__", "shape", "tensor", "version")
+
+    def __init__(self, x: Tensor) -> None:
+        self.shape = x.shape
+        self.keep(x)
+
+    def keep(self, x: Tensor) -> None:
+        self.tensor: Tensor | None = x.detach()
+        self.version = internals.version(x)
+
+
+class _Segment:
+    def __init__(self, function: Callable[[], Any], circumstances: Circumstances) -> None:
+        self._function, self._circumstances = function, circumstances
+        self._saved: list[weakref.ref[_Saved]] = []
+        self._running = True
+
+    def pack(self, x: Tensor) -> _Saved:
+        self._saved.append(weakref.ref(saved := _Saved(x)))
+        return saved
+
+    def unpack(self, saved: _Saved) -> Tensor:
+        if saved.tensor is None:
+            self._recompute()
+        x = saved.tensor
+        assert x is not None
+        if internals.version(x) != saved.version:
+            raise RuntimeError("a tensor that a gradient needs has been modified by an in-place operation")
+        if not self._running:
+            saved.tensor = None
+        return x
+
+    def forget(self) -> None:
+        self._running = False
+        for reference in self._saved:
+            if saved := reference():
+                saved.tensor = None
+
+    def _recompute(self) -> None:
+        remaining, differs = iter(self._saved), []
+
+        def pack(x: Tensor) -> Tensor:
+            reference = next(remaining, None)
+            saved = reference() if reference else None
+            if reference is None or (saved and saved.shape != x.shape):
+                differs.append(x.shape)
+            elif saved:
+                saved.keep(x)
+            return x.detach()
+
+        with self._circumstances.again(), torch.enable_grad(), saved_tensors_hooks(pack, lambda x: x):
+            self._function()
+        if differs or next(remaining, None):
+            raise RuntimeError("the network did something else when an inner step was recomputed")

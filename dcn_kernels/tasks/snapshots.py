@@ -1,0 +1,102 @@
+"""Noting what a computation can read or change besides its arguments, to undo it or to repeat it."""
+
+from __future__ import annotations
+
+import operator
+import random
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dcn_kernels import backends, internals
+from dcn_kernels.tasks.weights import Place
+
+exclusive = threading.RLock()
+"""Held while a module has tensors that are not its own, so that other threads do not see them."""
+
+
+class Attributes:
+    """What some modules' attributes, parameters and buffers are bound to."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        tables = [table for module in modules for table in (vars(module), *internals.tensor_tables(module))]
+        self._tables = [(table, table.copy()) for table in tables if isinstance(table, dict)]
+
+    def _changed_tables(self) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+        return [
+            (table, before)
+            for table, before in self._tables
+            if len(table) != len(before) or not all(map(operator.is_, table.values(), before.values()))
+        ]
+
+    def changes(self) -> list[Place]:
+        """The places that have been bound to something else since."""
+        return [
+            (table, key)
+            for table, before in self._changed_tables()
+            for key, value in table.items()
+            if not _same(value, before.get(key))
+        ]
+
+    def restore(self) -> None:
+        for table, before in self._changed_tables():
+            table.clear()
+            table.update(before)
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and isinstance(a, int | float) and a == b)
+
+
+def is_state(place: Place) -> bool:
+    """Whether a changed place may feed the next call, as a buffer or a counter does."""
+    table, key = place
+    is_attribute = "training" in table
+    return not is_attribute or isinstance(table[key], int | float)
+
+
+def host_draws() -> tuple[Any, ...]:
+    """A value that changes whenever Python's or NumPy's global generator is used."""
+    _, keys, *rest = np.random.get_state()
+    return random.getstate(), keys.tobytes(), *rest  # type: ignore[attr-defined]
+
+
+class Circumstances:
+    """A module's attributes, the random generators, autocast and the backend, as they are now."""
+
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        self._module, self._device = module, device
+        self._modules = list(module.modules())
+        self._attributes, self._backend = Attributes(self._modules), backends.selected()
+        self._autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+        self._versions = [(each, internals.version(each)) for each in module.parameters()]
+        self._random = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        self._device_random = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+    @contextmanager
+    def again(self) -> Iterator[None]:
+        """Returns to them for a while. Nothing that is drawn, or written to an attribute or a buffer, then lasts."""
+        if any(internals.version(parameter) != version for parameter, version in self._versions):
+            raise RuntimeError("a parameter was modified in place between the forward pass and its backward pass")
+        with exclusive, ExitStack() as stack:
+            stack.callback(Circumstances(self._module, self._device)._restore)
+            self._restore()
+            for module in self._modules:
+                if isinstance(buffers := internals.tensor_tables(module)[1], dict):
+                    buffers.update({name: x.clone() for name, x in buffers.items() if isinstance(x, Tensor)})
+            stack.enter_context(backends.use_backend(self._backend))
+            stack.enter_context(torch.autocast(self._device.type, *self._autocast))
+            yield
+
+    def _restore(self) -> None:
+        self._attributes.restore()
+        random.setstate(self._random[0])
+        np.random.set_state(self._random[1])
+        torch.set_rng_state(self._random[2])
+        if self._device_random is not None:
+            torch.get_device_module(self._device).set_rng_state(self._device_random, self._device)

@@ -1,0 +1,89 @@
+"""A mean over tasks whose gradient is finished a few tasks at a time, so that one group's graph is alive at once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dcn_kernels import internals
+from dcn_kernels.tasks import trees
+from dcn_kernels.tasks.snapshots import Circumstances
+
+Objective = Callable[..., Tensor]
+
+
+def mean_in_groups(objective: Objective, learner: nn.Module, batch: tuple[Any, ...], tasks: int, size: float) -> Tensor:
+    """`objective(*batch)`, which is a mean over the tasks, from groups of at most `size`."""
+    count = math.ceil(tasks / size)
+    groups = [slice(tasks * index // count, tasks * (index + 1) // count) for index in range(count)]
+
+    def shares(batch: tuple[Any, ...]) -> Iterator[Tensor]:
+        for group in groups:
+            yield objective(*trees.select(batch, group)) * ((group.stop - group.start) / tasks)
+
+    parameters = [each for each in learner.parameters() if each.requires_grad]
+    if any(not each.is_leaf or internals.has_gradient_hooks(each) for each in parameters):
+        return torch.stack(list(shares(batch))).sum()
+    inputs = [x for x in trees.tensors(batch) if x.requires_grad]
+    detached = trees.map_tensors(lambda x: x.detach().requires_grad_() if x.requires_grad else x, batch)
+    leaves = [*parameters, *(x for x in trees.tensors(detached) if x.requires_grad)]
+    circumstances = Circumstances(learner, trees.tensors(batch)[0].device)
+
+    totals: list[Tensor | None] = [None] * len(leaves)
+    values, unfinished = [], []
+    for share in shares(detached):
+        reached = _leaves_of(share)
+        if not reached or not reached <= set(leaves):  # the loss uses some other tensor that needs a gradient
+            unfinished.append(share)
+            continue
+        for index, grad in enumerate(torch.autograd.grad(share, leaves, allow_unused=True)):
+            total = totals[index]
+            totals[index] = total if grad is None else grad if total is None else total + grad
+        values.append(share.detach())
+    if unfinished and (values or inputs):
+        with circumstances.again():
+            return torch.stack(list(shares(batch))).sum()
+    if unfinished:
+        return torch.stack(unfinished).sum()
+
+    def with_graph() -> list[Tensor | None]:
+        own = trees.map_tensors(lambda x: x.view_as(x) if x.requires_grad else x, batch)
+        with circumstances.again():
+            total = torch.stack(list(shares(own))).sum()
+        wanted = [*parameters, *(x for x in trees.tensors(own) if x.requires_grad)]
+        return list(torch.autograd.grad(total, wanted, create_graph=True, allow_unused=True))
+
+    return _Finished.apply(torch.stack(values).sum(), totals, with_graph, *parameters, *inputs)
+
+
+def _leaves_of(x: Tensor) -> set[Tensor]:
+    """The tensors that `x.backward()` would give a gradient."""
+    waiting: list[Any] = [x.grad_fn] if x.grad_fn else []
+    seen, leaves = set(waiting), set()
+    while waiting:
+        node = waiting.pop()
+        if hasattr(node, "variable"):
+            leaves.add(node.variable)
+        fresh = {earlier for earlier, _ in node.next_functions if earlier is not None} - seen
+        seen |= fresh
+        waiting += fresh
+    return leaves
+
+
+class _Finished(torch.autograd.Function):
+    """A scalar whose gradients are already known. If they are to be differentiated, `with_graph` finds them again."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, grads: list[Tensor | None], with_graph: Any, *_: Tensor) -> Tensor:
+        ctx.with_graph = with_graph
+        ctx.save_for_backward(*grads)
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grads = ctx.with_graph() if torch.is_grad_enabled() else ctx.saved_tensors
+        return None, None, None, *(None if each is None else each * grad for each in grads)

@@ -1,0 +1,118 @@
+"""How much of a meta-gradient's graph is kept at once. No choice made here changes the gradient."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from dcn_kernels import internals
+from dcn_kernels.tasks import trees
+from dcn_kernels.tasks.norms import NORMS
+from dcn_kernels.tasks.snapshots import Attributes, Circumstances, is_state
+from dcn_meta.learners.inputs import Tasks
+
+CPU_BUDGET = 128 << 20
+"""The bytes of graph to keep on a CPU. That much arithmetic dwarfs the Python that one more group of tasks costs."""
+GPU_SHARE = 1 / 4
+"""The same on a GPU, as a share of its memory."""
+KEPT_STEPS = 2
+"""The last inner steps, which are never recomputed."""
+
+_MOST_SHAPES = 64
+
+
+class Cost(NamedTuple):
+    """Of one pass over one task's support set, with its gradient if the method takes one."""
+
+    share: float = 0.0
+    """What its graph keeps, as a share of the budget."""
+    stateful: bool = False
+    """Whether it changes the network's buffers or counters. Tasks must then go in turn, and nothing can be repeated."""
+
+
+class Costs:
+    """Measures the cost of each shape of task, once."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Cost] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Costs, ()
+
+    def find(self, learner: nn.Module, one_pass: Callable[[Tasks, Tasks], object], x: Tasks, y: Tasks) -> Cost:
+        largest = max(range(len(x)), key=lambda index: _size(x[index])) if isinstance(x, list) else 0
+        task = trees.select((x, y), slice(largest, largest + 1))
+        device = trees.tensors(x)[0].device
+        if internals.transformed() or internals.traced() or device.type == "meta" or _is_capturing(device):
+            return Cost()
+        shapes = [(each.shape, each.dtype) for each in trees.tensors(task)]
+        key = (device, *shapes, *((each.shape, each.requires_grad) for each in learner.parameters()))
+        if key not in self._known:
+            if len(self._known) == _MOST_SHAPES:
+                self._known.clear()
+            self._known[key] = _measure(learner, lambda: one_pass(*task), device)
+        return self._known[key]
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _size(x: Tasks) -> int:
+    return sum(each.numel() for each in trees.tensors(x))
+
+
+def _measure(learner: nn.Module, one_pass: Callable[[], object], device: torch.device) -> Cost:
+    """Runs the pass, and undoes all that it does."""
+    seen: weakref.WeakSet[Any] = weakref.WeakSet()
+    sizes = []
+
+    def count(x: Tensor) -> Tensor:
+        if (memory := internals.storage(x)) is not None and memory not in seen:
+            seen.add(memory)
+            sizes.append(memory.nbytes())
+        return x.detach()
+
+    with Circumstances(learner, device).again():
+        seen.update(each.untyped_storage() for each in learner.parameters() if not nn.parameter.is_lazy(each))
+        try:
+            with saved_tensors_hooks(count, lambda x: x):
+                stateful = _changes_state(learner, one_pass)
+            stateful = stateful and _changes_state(learner, one_pass)  # a cache is filled only once
+        except Exception:  # torch.func refuses such hooks; any fault of the network's own is about to be raised again
+            return Cost()
+    budget = CPU_BUDGET if device.type != "cuda" else GPU_SHARE * torch.cuda.get_device_properties(device).total_memory
+    return Cost(sum(sizes) / budget, stateful)
+
+
+def _changes_state(learner: nn.Module, one_pass: Callable[[], object]) -> bool:
+    """Running statistics do not count, since no pass in training reads what another wrote to them."""
+    modules = [module for module in learner.modules() if not isinstance(module, NORMS) and module is not learner]
+    attributes = Attributes(modules)
+    buffers = [(x, internals.version(x)) for module in modules for x in module.buffers(recurse=False)]
+    one_pass()
+    return any(map(is_state, attributes.changes())) or any(internals.version(x) != old for x, old in buffers)
+
+
+def group_size(cost: Cost, passes: int, support_x: Tasks, query_x: Tasks) -> float:
+    """How many tasks `meta_loss` may take at once."""
+    if cost.stateful:
+        return 1
+    queries = _size(query_x) / max(_size(support_x), 1) / 2  # a query has no inner gradient
+    share = cost.share * (passes + queries)
+    if share > 1:  # even one task recomputes its early steps
+        share = cost.share * (min(passes, KEPT_STEPS) + queries)
+    return max(1, 1 // share) if share else math.inf
+
+
+def recomputed_steps(cost: Cost, steps: int, tasks: int) -> int:
+    """How many inner steps, from the first, keep only their weights for the backward pass."""
+    if cost.stateful or cost.share * tasks * steps <= 1:
+        return 0
+    return max(0, steps - KEPT_STEPS)

@@ -1,0 +1,170 @@
+"""What the six learners share: they run a user's networks through `dcn_kernels.tasks`."""
+
+from __future__ import annotations
+
+from abc import ABC
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dcn_kernels import tasks
+from dcn_kernels.tasks import trees
+from dcn_kernels.tasks.norms import NORMS, Choice, Source, check_choice
+from dcn_kernels.tasks.snapshots import exclusive
+from dcn_kernels.tasks.standalone import standalone
+from dcn_meta.learners import memory
+from dcn_meta.learners.base import Learner, State
+from dcn_meta.learners.groups import mean_in_groups
+from dcn_meta.learners.inputs import Tasks, check_inputs, check_targets
+from dcn_meta.learners.losses import Loss
+
+Statistics = Any
+"""What a network's batch norms took from the support sets, as `Norms.measured` has it."""
+
+
+class NetworkLearner(Learner[State], ABC):
+    """A learner that computes what a loop over the tasks would.
+
+    Args:
+        batch_norm: What a batch norm in training mode does, as `dcn_kernels.tasks.Norms` describes.
+        transductive: Short for `batch_norm="batch"`.
+        loss: The outer loss.
+    """
+
+    def __init__(self, batch_norm: Choice, transductive: bool, loss: Loss) -> None:
+        self._held: dict[str, list[nn.Module]] = {}
+        """For each network, the modules that the user has put in evaluation mode."""
+        super().__init__(loss)
+        if transductive and batch_norm not in ("auto", "batch"):
+            raise ValueError(f"transductive=True means batch_norm='batch', not {batch_norm!r}")
+        self.batch_norm: Choice = "batch" if transductive else check_choice(batch_norm)
+        self._costs = memory.Costs()
+
+    @property
+    def transductive(self) -> bool:
+        return self.batch_norm == "batch"
+
+    @transductive.setter
+    def transductive(self, value: bool) -> None:
+        if value != self.transductive:
+            self.batch_norm = "batch" if value else "auto"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, nn.Module):
+            self._hold(name, value)
+
+    def _hold(self, name: str, net: nn.Module) -> None:
+        self._held[name] = [module for module in net.modules() if not module.training]
+
+    def train(self, mode: bool = True) -> Any:
+        """Sets the mode. A module that was in evaluation mode when handed over, or was put there alone, stays there."""
+        for name, net in self.named_children():
+            if net.training:
+                self._hold(name, net)
+        super().train(mode)
+        for module in (module for held in self._held.values() for module in held):
+            module.training = False
+        return self
+
+    def meta_loss(self, support_x: Tasks, support_y: Tasks, query_x: Tasks, query_y: Tasks) -> Tensor:
+        """The outer objective: the mean over tasks of the query loss, plus any penalty that the method has.
+
+        It has a gradient only in training mode. Where that saves much memory, it takes the tasks a few at a time.
+        """
+        support_x, count = check_inputs("support_x", support_x)
+        query_x, _ = check_inputs("query_x", query_x, count)
+        batch = (
+            support_x,
+            check_targets("support_y", support_y, count),
+            query_x,
+            check_targets("query_y", query_y, count),
+        )
+        if count > 1 and self._tracks_gradients() and not self._spans_tasks():
+            size = memory.group_size(self._cost(*batch[:2]), self._passes(), support_x, query_x)
+            if size < count:
+                return mean_in_groups(self._objective, self, batch, count, size)
+        return self._objective(*batch)
+
+    def _objective(self, *batch: Tasks) -> Tensor:
+        """`meta_loss`, on all these tasks at once."""
+        return super().meta_loss(*batch)
+
+    def _passes(self) -> int:
+        """How many times training passes over a support set."""
+        return 1
+
+    def _cost(self, support_x: Tasks, support_y: Tasks) -> memory.Cost:
+        return self._costs.find(self, self._one_pass, support_x, support_y)
+
+    def _one_pass(self, support_x: Tasks, support_y: Tasks) -> object:
+        return self.adapt(support_x, support_y)
+
+    def _shared_networks(self) -> list[nn.Module]:
+        """The networks whose batch norms are those of ordinary training."""
+        return list(self.children())
+
+    def _spans_tasks(self) -> bool:
+        """Whether one task's loss depends on the others in the batch."""
+        norms = tasks.Norms(self.batch_norm, shared=True)
+        modules = (module for net in self._shared_networks() for module in net.modules())
+        return any(isinstance(module, NORMS) and norms.source(module) is Source.ALL_TASKS for module in modules)
+
+    def _run_shared(
+        self,
+        net: nn.Module,
+        x: Tasks,
+        given: Statistics = None,
+        weights: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> tuple[Tasks, Statistics]:
+        """A network that is not adapted, on support sets or, given their statistics, on queries."""
+        if type(net) is nn.Identity and not options:
+            return net(x), {}
+        norms = tasks.Norms(self.batch_norm, given, measure=given is None, shared=True)
+        output = tasks.run(net, weights or {}, x, norms=norms, **options)
+        return tuple(output) if type(output) is list else output, norms.measured
+
+    def _standalone(
+        self,
+        net: nn.Module,
+        task: int,
+        given: Statistics,
+        weights: Mapping[str, Any] | None = None,
+        shared: bool = True,
+    ) -> nn.Module:
+        """`net` as it answers one task's queries in evaluation mode."""
+        weights, given = trees.select((dict(weights or {}), given), task)
+        return standalone(net, weights, tasks.Norms(self.batch_norm, given, shared=shared))
+
+    def _tracks_gradients(self) -> bool:
+        return self.training and torch.is_grad_enabled()
+
+    @contextmanager
+    def _tracking(self) -> Iterator[bool]:
+        """The context of `adapt` and `predict`. It gives whether they keep a graph."""
+        tracked = self._tracks_gradients()
+        with exclusive, torch.inference_mode(False), torch.set_grad_enabled(tracked):
+            yield tracked
+
+
+class Predictor(nn.Sequential):
+    """Modules in a row. Each gets a dict as keywords and a tuple as arguments, as in a learner."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        first, *rest = self
+        x = first(*args, **kwargs)
+        for module in rest:
+            x = module(**x) if isinstance(x, Mapping) else module(*x) if type(x) in (tuple, list) else module(x)
+        return x
+
+
+def in_a_row(*modules: nn.Module) -> nn.Module:
+    modules = tuple(module for module in modules if type(module) is not nn.Identity) or modules[:1]
+    predictor = modules[0] if len(modules) == 1 else Predictor(*modules)
+    for module in predictor.modules():
+        module.training = False
+    return predictor
