@@ -1,9 +1,12 @@
 import logging
 import os
+import sys
 from pathlib import Path
 
 import pytest
 import torch
+
+sys.path.append(str(Path(__file__).parents[1]))  # for `bench`; last, so that it hides no installed package
 
 
 @pytest.fixture(scope="session")

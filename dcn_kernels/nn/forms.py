@@ -61,7 +61,7 @@ class ConvForm(Form):
         self.mode = "constant" if stock.padding_mode == "zeros" else stock.padding_mode
         symmetric_zeros = self.mode == "constant" and left == right and top == bottom
         self.border = None if symmetric_zeros else border
-        self.window = stock.stride, (top, left) if symmetric_zeros else (0, 0), stock.dilation
+        self.window: tuple[Any, Any, Any] = stock.stride, (top, left) if symmetric_zeros else (0, 0), stock.dilation
         """The stride, padding and dilation that go with the result of `pad`."""
 
     def pad(self, x: Tensor) -> Tensor:

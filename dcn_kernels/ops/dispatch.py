@@ -59,8 +59,8 @@ def _needs_reference(op: Op, first: Tensor, compiling: bool) -> bool:
     """Whether something is asked of the op that its kernels cannot give."""
     if op.constant_input and (internals.transforms_active() or (first.requires_grad and torch.is_grad_enabled())):
         return True
-    if compiling:  # under a transform, a custom op would fail or give a tangent of zero
-        return internals.transformed()
+    if compiling:  # a custom op would fail under a transform, and tie an exported program to this package
+        return internals.transformed() or torch.compiler.is_exporting()
     return internals.forward_mode() or internals.traced()
 
 

@@ -62,7 +62,7 @@ class Conv(NamedTuple):
         """`[T, N, O, H', W']`"""
         window = self.stride, self.padding, self.dilation, self.groups
         if not axis.is_batched or axis.varies(self.weight, self.bias):
-            return grouped_conv2d(*map(axis.take, self[:3]), *window)
+            return grouped_conv2d(axis.take(self.x), axis.take(self.weight), axis.take(self.bias), *window)
         images = axis.take(self.x).flatten(0, 1)
         if self.beats_torch(axis):
             y = grouped_conv2d(images[None], _one(self.weight), _one(self.bias), *window).squeeze(0)

@@ -49,7 +49,7 @@ class Pending(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in METADATA:
+        if func in METADATA or func == Tensor.requires_grad.__get__:  # type: ignore[attr-defined]  # `capture` asks
             with internals.without_subclasses():
                 return func(*args, **(kwargs or {}))
         return func(*resolved(args), **resolved(kwargs or {}))

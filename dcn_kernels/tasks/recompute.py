@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import platform
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -25,7 +27,29 @@ def recomputed(function: Callable[[], Result], module: nn.Module, device: torch.
     with saved_tensors_hooks(segment.pack, segment.unpack):
         result = function()
     segment.forget()
+    _heap.note_freed(segment.cpu_bytes)
     return result
+
+
+class _Heap:
+    """A graph's small nodes outlive the tensors between them, and glibc cannot fit the next tensors into the gaps.
+
+    So the heap grows with every segment, unless its free pages are given back now and then.
+    """
+
+    PERIOD = 128 << 20
+
+    def __init__(self) -> None:
+        self._freed = 0
+
+    def note_freed(self, size: int) -> None:
+        self._freed += size
+        if self._freed >= self.PERIOD and platform.libc_ver()[0] == "glibc":
+            self._freed = 0
+            ctypes.CDLL(None).malloc_trim(0)
+
+
+_heap = _Heap()
 
 
 class _Saved:
@@ -46,10 +70,11 @@ class _Segment:
     def __init__(self, function: Callable[[], Any], circumstances: Circumstances) -> None:
         self._function, self._circumstances = function, circumstances
         self._saved: list[weakref.ref[_Saved]] = []
-        self._running = True
+        self._running, self.cpu_bytes = True, 0
 
     def pack(self, x: Tensor) -> _Saved:
         self._saved.append(weakref.ref(saved := _Saved(x)))
+        self.cpu_bytes += x.nbytes if x.is_cpu and x.layout == torch.strided else 0
         return saved
 
     def unpack(self, saved: _Saved) -> Tensor:
@@ -70,6 +95,7 @@ class _Segment:
                 saved.tensor = None
 
     def _recompute(self) -> None:
+        _heap.note_freed(self.cpu_bytes)
         remaining, differs = iter(self._saved), []
 
         def pack(x: Tensor) -> Tensor:
@@ -83,5 +109,5 @@ class _Segment:
 
         with self._circumstances.again(), torch.enable_grad(), saved_tensors_hooks(pack, lambda x: x):
             self._function()
-        if differs or next(remaining, None):
+        if differs or list(remaining):
             raise RuntimeError("the network did something else when an inner step was recomputed")

@@ -28,7 +28,7 @@ _RESHAPES = {
     *(getattr(Tensor, name) for name in ("reshape", "reshape_as", "flatten", "ravel", "contiguous")),
     *(torch.reshape, torch.flatten, torch.ravel),
 }
-_VIEWS = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}
+_VIEWS: dict[Any, Any] = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}
 _READ_LAYOUT = {Tensor.stride, Tensor.as_strided, torch.as_strided, torch.view_as_complex}
 _WRITERS = {"__setitem__", "__set__", *(f"__i{name}__" for name in ("and", "or", "xor", "lshift", "rshift", "mod"))}
 _WRITERS |= {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "pow")}
@@ -62,7 +62,8 @@ class Router(TorchFunctionMode):
         self._aliased: weakref.WeakSet[Any] = weakref.WeakSet()
         self._pending: list[weakref.ref[Pending]] = []
         self._hooks, self._grad_enabled = internals.saved_tensor_hooks(), torch.is_grad_enabled()
-        self._differentiates = False
+        with axis.outside():
+            self._differentiates = internals.transformed()
         self.error: Exception | None = None
         """What a torch function raised. The network may have caught it, and gone on differently from a loop."""
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from dcn_kernels import internals
 from dcn_kernels.tasks import trees
-from dcn_kernels.tasks.axis import TaskAxis, Unbatchable, Unfusable
+from dcn_kernels.tasks.axis import TaskAxis, Unbatchable
 from dcn_kernels.tasks.norms import NormLedger, Norms
 from dcn_kernels.tasks.pending import resolved
 from dcn_kernels.tasks.router import Router
@@ -123,7 +123,7 @@ class _Runner:
             except Exception as error:  # if it is the network's own fault, the loop raises it again
                 attributes.restore()
                 self.ledger.batches.clear()
-                if not (fuse and isinstance(error, Unfusable)):
+                if not fuse or isinstance(error, Unbatchable):
                     _log.info("%s runs one task at a time: %s", type(self.net).__name__, error)
                     break
                 _log.info("%s runs unfused: %s", type(self.net).__name__, error)

@@ -29,7 +29,7 @@ def standalone(net: nn.Module, weights: Mapping[str, Tensor | None], norms: Norm
     sources = {name: norms.source(module) for name, module in modules.items() if isinstance(module, NORMS)}
     with exclusive:
         places = find_places(net, modules, weights)
-        own = {
+        own: dict[str, Any] = {
             name: x if x is None else x.detach().clone(memory_format=torch.contiguous_format)
             for name, x in weights.items()
         }

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -69,7 +69,7 @@ def is_opaque(leaf: Any) -> bool:
     return not isinstance(leaf, (Tensor, *_CONSTANTS))
 
 
-def layout(tree: Any) -> Hashable:
+def layout(tree: Any) -> Any:
     """All of a tree but its tensors' values. Trees with equal layouts can be stacked."""
     if isinstance(tree, Tensor):
         return tree.shape, tree.dtype, tree.device

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import shutil
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -11,20 +10,17 @@ import pytest
 import torch
 
 import dcn_kernels as dk
+from bench import memory
+from bench.__main__ import main
+from bench.case import Unavailable, WrongAnswer, check, reference_answer
+from bench.cases import all_cases, loops, ops, orders
+from bench.cases.workloads import WORKLOADS, Workload
+from bench.report import write_docs
+from bench.report.results import Results, record_id
+from dcn_kernels.backends import cpu
+from dcn_meta.models import NETWORKS
 
 ROOT = Path(__file__).parents[2]
-sys.path.append(str(ROOT))
-
-from bench import memory  # noqa: E402
-from bench.__main__ import main  # noqa: E402
-from bench.case import Unavailable, WrongAnswer, check, reference_answer  # noqa: E402
-from bench.cases import all_cases, loops, ops, orders  # noqa: E402
-from bench.cases.workloads import WORKLOADS, Workload  # noqa: E402
-from bench.report import write_docs  # noqa: E402
-from bench.report.results import Results, record_id  # noqa: E402
-from dcn_kernels.backends import cpu  # noqa: E402
-from dcn_meta.models import NETWORKS  # noqa: E402
-
 CPU = torch.device("cpu")
 CASES = {case.id: case for case in all_cases("cpu")}
 SMALL = [name for name in CASES if "-small" in name or name in ("train-dcn-sinusoid", "train-maml-sinusoid")]
@@ -47,7 +43,7 @@ def test_covers_every_op_layer_and_learner():
     assert names("op") == {name for name in dk.__all__ if ".ops." in getattr(getattr(dk, name), "__module__", "")}
     classes = [each for each in map(vars(dk.nn).get, dk.nn.__all__) if isinstance(each, type)]
     modules = {each.__name__ for each in classes if issubclass(each, torch.nn.Module)}
-    assert names("layer") == modules - {"DCNLayer", "GeneratedLayer"}
+    assert names("layer") == modules - {"DCNLayer", "GeneratedLayer"} | {"Conv1d", "Conv2d", "Linear"}
     assert names("train") == names("eval") == set(NETWORKS)
 
 

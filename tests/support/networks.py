@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as fn
 from torch import nn
 
+import dcn_kernels as dk
+
 
 class Block(nn.Module):
     def __init__(self, inputs, outputs, stride):
@@ -70,20 +72,27 @@ def episodes(*shape, tasks=2, ways=3, dtype=torch.float64):
 def task_values(net, tasks):
     """For each trainable parameter, a different value in every task."""
     return {
-        p: (p.detach() + 0.3 * torch.randn(tasks, *p.shape, dtype=p.dtype)).requires_grad_()
-        for p in net.parameters()
+        name: (p.detach() + 0.3 * torch.randn(tasks, *p.shape, dtype=p.dtype)).requires_grad_()
+        for name, p in net.named_parameters()
         if p.requires_grad
     }
 
 
 def task_by_task(net, values, x):
-    """`net` on each task of `x` `[T, N, ...]` in turn, with that task's values, folded to `[T*N, ...]`."""
+    """`net` on each task of `x` `[T, N, ...]` in turn, with that task's values."""
 
     def tensors(task):
-        own = {name: values[p][task] for name, p in net.named_parameters() if p in values}
-        return own | {name: buffer.clone() for name, buffer in net.named_buffers()}
+        return {name: each[task] for name, each in values.items()} | {n: b.clone() for n, b in net.named_buffers()}
 
-    return torch.cat([torch.func.functional_call(net, tensors(task), each.clone()) for task, each in enumerate(x)])
+    return torch.stack([torch.func.functional_call(net, tensors(t), each.clone()) for t, each in enumerate(x)])
+
+
+def assert_runs_as_a_loop(net, *shape, x=None):
+    """`dk.tasks.run` against `task_by_task`, on three tasks of four samples unless `x` is given."""
+    x = torch.randn(3, 4, *shape, dtype=torch.float64) if x is None else x
+    values = task_values(net.double(), len(x))
+    expected = task_by_task(net, values, x)
+    assert_same_to_second_order(dk.tasks.run(net, values, x), expected, [*values.values(), *[x] * x.requires_grad])
 
 
 def assert_same_to_second_order(actual, expected, inputs):

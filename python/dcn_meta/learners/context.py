@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -27,8 +27,24 @@ def lent(generated: Mapping[str, Weights]) -> dict[str, Any]:
     }
 
 
-def gaussian(encoded: Tasks, code_size: int) -> tuple[Tensor, Tensor]:
-    """The two halves `[T, code_size]` of an encoder's output, averaged over each task's samples."""
+class SampleMean(nn.Module):
+    """`[N, ...] -> [1, ...]`. An encoder takes this mean before its last linear layer, which then runs once a task."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.movedim(1, -1).mean(0, keepdim=True).movedim(-1, 1)
+
+
+def gaussian(run: Callable[..., Any], encoder: nn.Module, support: Tasks, code_size: int) -> tuple[Tensor, Tensor]:
+    """The two halves `[T, code_size]` of an encoder's output, averaged over each task's samples.
+
+    `run` is the learner's `_run_shared`. Norms may join the samples of all tasks, so a `SampleMean` runs after it.
+    """
+    kinds = list(map(type, encoder.children()))
+    if isinstance(encoder, nn.Sequential) and SampleMean in kinds:
+        each_sample, rest = encoder[: kinds.index(SampleMean)], encoder[kinds.index(SampleMean) :]
+        encoded, _ = run(each_sample, support, then=lambda rows, _: rest(rows))
+    else:
+        encoded, _ = run(encoder, support)
     first = encoded[0] if isinstance(encoded, Tensor | list) else encoded
     if not isinstance(first, Tensor) or first.shape[1:] != (2 * code_size,):
         got = list(first.shape) if isinstance(first, Tensor) else type(first).__name__

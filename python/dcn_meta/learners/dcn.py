@@ -89,7 +89,7 @@ class DCN(InnerLoopLearner):
         """A layer that the support set did not reach takes its running choice."""
         made = {name.removesuffix(".choice"): choice for name, choice in weights.items() if name.endswith(".choice")}
         return {
-            name: self.net.get_submodule(name).running_choice if choice is None else choice
+            name: self.net.get_buffer(f"{name}.running_choice") if choice is None else choice
             for name, choice in made.items()
             if f"{name}.hidden" in weights
         }

@@ -195,7 +195,7 @@ class InnerLoopLearner(NetworkLearner[Adapted]):
         self, support_x: Tasks, support_y: Tasks, steps: int | None = None, *, state: Adapted | None = None
     ) -> Adapted:
         """Learn T tasks, in `steps` steps if that is given. With `state`, go on from there."""
-        support_x, count = check_inputs("support_x", support_x, state and state.tasks)
+        support_x, count = check_inputs("support_x", support_x, state.tasks if state else None)
         support_y = check_targets("support_y", support_y, count)
         if steps is None:
             steps = self.steps if self.training or self.eval_steps is None else self.eval_steps

@@ -69,8 +69,8 @@ class LEO(InnerLoopLearner):
 
     def start(self, support: Tasks, targets: Tasks) -> Encoded:
         sizes = self._code_sizes()
-        encoded = (self._run_shared(encoder, support)[0] for encoder in self.encoders)
-        gaussians = [gaussian(rows, size) for rows, size in zip(encoded, sizes.values(), strict=True)]
+        pairs = zip(self.encoders, sizes.values(), strict=True)
+        gaussians = [gaussian(self._run_shared, encoder, support, size) for encoder, size in pairs]
         mean, log_scale = (torch.cat(halves, 1) for halves in zip(*gaussians, strict=True))
         initial = torch.addcmul(mean, log_scale.exp(), torch.randn_like(mean)) if self.training else mean
         codes = {name: code for name, code in self._split(initial).items() if self._selection.includes(name)}

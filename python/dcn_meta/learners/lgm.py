@@ -81,8 +81,8 @@ class LGMNet(MetricLearner[Generated]):
                 zeros = shares.new_zeros(len(shares), self.code_size)
                 networks = self._codes(zeros, zeros, self.weight_samples or 1)
             else:
-                encoded, _ = self._run_shared(self.encoder, embedded)
-                networks = self._codes(*gaussian(encoded, self.code_size), self.weight_samples)
+                mean, log_variance = gaussian(self._run_shared, self.encoder, embedded, self.code_size)
+                networks = self._codes(mean, log_variance, self.weight_samples)
             weights = [
                 {name: layer.generate(code) for (name, layer), code in zip(self.layers.items(), codes, strict=True)}
                 for codes in networks

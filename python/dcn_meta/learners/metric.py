@@ -67,12 +67,15 @@ class MetricLearner(NetworkLearner[State], ABC):
         """
         support_x, count = check_inputs("support_x", support_x)
         support_y = check_targets("support_y", support_y, count)
-        labels = support_y if isinstance(support_y, list) else [support_y[0] if isinstance(support_y, Tensor) else None]
+        labels: Any = (
+            support_y if isinstance(support_y, list) else [support_y[0] if isinstance(support_y, Tensor) else None]
+        )
         for each in labels:
             if not isinstance(each, Tensor) or each.is_floating_point() or each.dim() != 1:
                 got = f"{each.dtype} {list(each.shape)} for a task" if isinstance(each, Tensor) else "none"
                 raise ValueError(
-                    f"{type(self).__name__} only classifies: support_y must be integer labels [tasks, samples], got {got}"
+                    f"{type(self).__name__} only classifies: support_y must be integer labels [tasks, samples], "
+                    f"got {got}"
                 )
         if not isinstance(support_y, list):
             members = self._members(support_y)

@@ -11,7 +11,8 @@ from dcn_kernels import task_norm
 from dcn_kernels.nn import BatchNorm, ConvBlock, DCNConv2d, Decoder, GeneratedConv2d
 from dcn_kernels.ops.checks import Pool
 from dcn_kernels.ops.one_task import for_one_task
-from dcn_meta.models.layers import FlattenPixels, PixelMean, SampleMean, image_shape
+from dcn_meta.learners.context import SampleMean
+from dcn_meta.models.layers import FlattenPixels, PixelMean, image_shape
 
 WIDTH = 64
 _LARGEST_MAP = 11  # routing and per-task convolutions cost by the pixel, so larger maps are pooled first

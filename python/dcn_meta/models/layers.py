@@ -43,10 +43,3 @@ class FlattenPixels(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x.movedim(1, 3).flatten(1)
-
-
-class SampleMean(nn.Module):
-    """`[N, ...] -> [1, ...]`. An encoder takes this mean before its last linear layer, which then runs once a task."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x.movedim(1, -1).mean(0, keepdim=True).movedim(-1, 1)

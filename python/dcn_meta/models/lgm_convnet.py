@@ -7,8 +7,9 @@ from collections.abc import Callable
 from torch import nn
 
 from dcn_kernels.nn import BatchNorm, ConvBlock, GeneratedConv2d
+from dcn_meta.learners.context import SampleMean
 from dcn_meta.models.convnet import WIDTH
-from dcn_meta.models.layers import PixelMean, SampleMean, image_shape
+from dcn_meta.models.layers import PixelMean, image_shape
 
 Norm = Callable[..., BatchNorm]
 """`BatchNorm` with its scope, eps and momentum already chosen."""

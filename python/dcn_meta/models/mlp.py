@@ -13,7 +13,7 @@ import torch.nn.functional as fn
 from torch import Tensor, nn
 
 from dcn_kernels.nn import BatchNorm, DCNLinear, Decoder, GeneratedLinear
-from dcn_meta.models.layers import SampleMean
+from dcn_meta.learners.context import SampleMean
 
 WIDTH = 64
 _RANK = 128

@@ -262,27 +262,6 @@ def test_a_threshold_of_zero_passes_the_gradient_of_heads_that_are_zero():
     assert_agree(three_orders(case, "cpu"), expected, 1e-10)
 
 
-def first_block():
-    norm = dk.nn.BatchNorm(4, per_task=True, activation="relu", pool="mean")
-    return dk.nn.ConvBlock(torch.nn.Conv2d(1, 4, 3, bias=False), norm)
-
-
-def test_a_folded_block_keeps_the_edges_of_smooth_bright_images():
-    block, x = first_block(), 255 * torch.rand(64, 1, 1, 1) + 0.1 * randn(64, 1, 12, 12)
-    block.conv.weight.data -= block.conv.weight.data.mean((2, 3), keepdim=True)
-    actual = block(x)
-    with dk.use_backend("reference"):
-        assert_agree([actual.double()], [block.double()(x.double())], 5e-4)
-
-
-def test_a_block_under_a_transform_has_its_input_gradient():
-    block, x = first_block(), randn(2, 3, 1, 6, 6)
-    gradient = torch.func.grad(lambda x: torch.vmap(block)(x).square().sum())
-    with dk.use_backend("reference"):
-        expected = gradient(x)
-    torch.testing.assert_close(gradient(x), expected, rtol=1e-3, atol=1e-4)
-
-
 @pytest.mark.parametrize("mapped", [False, True])
 def test_the_first_blocks_ops_give_images_their_gradient(mapped):
     weight, bias = randn(1, 2, 1, 3, 3), randn(1, 2)
@@ -294,13 +273,6 @@ def test_the_first_blocks_ops_give_images_their_gradient(mapped):
     actual = torch.autograd.grad(torch.vmap(function)(x).sum() if mapped else sum(map(function, x)), x)
     with dk.use_backend("reference"):
         torch.testing.assert_close(actual, torch.autograd.grad(sum(map(function, x)), x))
-
-
-def test_a_block_runs_the_hooks_of_its_layers():
-    block, seen = first_block(), []
-    block.conv.register_forward_hook(lambda *_: seen.append("conv"))
-    block(randn(3, 1, 6, 6))
-    assert seen == ["conv"]
 
 
 def test_tracing_before_dispatch_sees_the_computation():

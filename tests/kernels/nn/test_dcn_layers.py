@@ -46,10 +46,13 @@ def test_a_layer_is_the_stock_one_with_decoded_weights(arguments, options, shape
     layer, stock = kinds[0](*arguments, **options, decoder=small_decoder()), kinds[1](*arguments, **options)
     x, choices = torch.randn(shape, dtype=torch.float64, requires_grad=True), []
     layer.running_choice.copy_(torch.rand_like(layer.running_choice).softmax(1))
-    tiles = layer.decoder.tiles
-    layer.decoder.tiles = lambda hidden, choice: choices.append(choice[0]) or tiles(hidden, choice)
+    choose = layer._choose
+    layer._choose = lambda *arguments: choices.append(choose(*arguments)) or choices[0]
     actual = layer.train(training)(x)
-    weights = {"weight": decoded(layer, choices[0]).reshape(stock.weight.shape), "bias": layer.bias}
+    weights = {
+        "weight": decoded(layer, choices[0] if training else layer.running_choice).reshape(stock.weight.shape),
+        "bias": layer.bias,
+    }
     assert_same_to_second_order(actual, torch.func.functional_call(stock, weights, x), [x, *layer.parameters()])
     assert actual.is_contiguous()
 

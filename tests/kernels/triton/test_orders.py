@@ -114,7 +114,8 @@ def test_a_second_order_gradient_through_layers():
     for backend, device, dtype in (("triton", DEVICE, torch.float32), ("reference", "cpu", torch.float64)):
         parameters = list(net.to(device, dtype).parameters())
         with dk.use_backend(backend), poisoned():
-            first = torch.autograd.grad(net(x.to(device, dtype)).sin().sum(), parameters, create_graph=True)
+            output = net[1:](dk.tasks.run(net[0], {}, x.to(device, dtype)[None])[0])  # which fuses the first block
+            first = torch.autograd.grad(output.sin().sum(), parameters, create_graph=True)
             second = torch.autograd.grad(sum(each.square().sum() for each in first), parameters)
         results.append(torch.cat([each.flatten().cpu().double() for each in second]))
     assert (results[0] - results[1]).norm() < 1e-4 * results[1].norm()

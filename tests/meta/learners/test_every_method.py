@@ -1,17 +1,15 @@
 """What must hold for every learner."""
 
 import copy
-import weakref
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import dcn_kernels as dk
 from dcn_meta.data import Synthetic
 from dcn_meta.models import LearnerSpec, build_learner
 from support.learners import INNER_LOOP, METHODS, WAYS, jittered, random_episodes, small_spec, trained_accuracy
+from support.peak_bytes import PeakBytes
 
 SPECS = {
     **{method: small_spec(method, rates="log") for method in METHODS},
@@ -31,7 +29,7 @@ def assert_close(actual, expected):
 
 
 @every_spec
-def test_evaluation_keeps_tasks_and_queries_apart_and_changes_nothing(spec):
+def test_evaluation_keeps_tasks_and_queries_apart_and_changes_nothing(spec, together):
     learner, (x, y, queries, _) = jittered(spec).eval(), random_episodes(spec)
     before = copy.deepcopy(learner.state_dict())
     state = learner.adapt(x, y)
@@ -130,22 +128,6 @@ def test_a_copy_and_a_reload_are_the_same_learner(method):
     for other in (copied, reloaded):
         assert torch.equal(other(*inputs), expected)
         assert len(list(other.parameters())) == len(list(learner.parameters()))
-
-
-class PeakBytes(TorchDispatchMode):
-    """The most memory that the results of operations hold at once."""
-
-    def __init__(self):
-        super().__init__()
-        self.live, self.peak = weakref.WeakKeyDictionary(), 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor):
-                self.live[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
-        self.peak = max(self.peak, sum(self.live.values()))
-        return result
 
 
 @pytest.mark.parametrize("method", INNER_LOOP)

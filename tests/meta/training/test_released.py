@@ -10,9 +10,11 @@ import pytest
 from dcn_meta.models import LearnerSpec, build_learner
 from dcn_meta.training.recipes import resolve
 from dcn_meta.training.settings import from_values, read_values
+from support.released import answers
 
 RELEASED = Path(__file__).parent / "released"
 TENSORS = json.loads((RELEASED / "format-1-tensors.json").read_text())
+ANSWERS = json.loads((RELEASED / "format-1-answers.json").read_text())
 
 
 def test_a_run_scores_as_it_did_and_goes_on(dcn):
@@ -39,3 +41,8 @@ def test_each_model_has_the_tensors_that_it_saved(model):
     state = build_learner(LearnerSpec(method, network, tuple(shape), outputs, rates="log")).state_dict()
     layout = "\n".join(f"{name} {list(tensor.shape)}" for name, tensor in state.items())
     assert hashlib.sha256(layout.encode()).hexdigest()[:16] == model["layout"], "saved runs need a migration"
+
+
+@pytest.mark.parametrize("model", ANSWERS, ids=lambda model: "-".join(map(str, model["spec"][:3])))
+def test_each_model_trains_and_answers_as_it_did(model):
+    assert answers(*model["spec"]) == pytest.approx(model["answers"], rel=1e-8, abs=1e-9)

@@ -1,0 +1,191 @@
+"""What `dk.tasks.run` fuses, and that no network can tell."""
+
+import pytest
+import torch
+import torch.nn.functional as fn
+from torch import nn
+
+import dcn_kernels as dk
+from dcn_kernels.backends import cpu
+from dcn_kernels.tasks import blocks
+from support.networks import Custom, assert_runs_as_a_loop, assert_same_to_second_order, task_values
+from support.ops import assert_agree
+
+pytestmark = pytest.mark.skipif(bool(cpu.unavailable()), reason="the C++ extension is not built")
+
+
+@pytest.fixture
+def fusions(monkeypatch):
+    """Each block that runs: its activation, its pool, and whether its convolution is folded in."""
+    seen, foldable = [], blocks.Normed._foldable
+
+    def noted(block, *arguments):
+        conv = foldable(block, *arguments)
+        seen.append((block.activation, block.pool, conv is not None))
+        return conv
+
+    monkeypatch.setattr(blocks.Normed, "_foldable", noted)
+    return seen
+
+
+def block(run):
+    return Custom(run, conv=nn.Conv2d(2, 3, 3), norm=nn.BatchNorm2d(3))
+
+
+@pytest.mark.parametrize(
+    ("tail", "fused"),
+    [
+        ([nn.ReLU(True), nn.MaxPool2d(2)], ("relu", "max", True)),
+        ([nn.ReLU(), nn.AvgPool2d((2, 2))], ("relu", "mean", True)),
+        ([nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()], ("relu", "max_ceil", True)),
+        ([nn.ELU(), nn.MaxPool2d(2), nn.MaxPool2d(2)], ("elu", "max", False)),
+        ([nn.AvgPool2d(2), nn.ReLU(True)], (None, "mean", False)),
+        ([nn.ELU(0.5), nn.MaxPool2d(2)], (None, None, False)),
+        ([nn.ReLU6(), nn.MaxPool2d(2)], (None, None, False)),
+        ([nn.ReLU(), nn.ELU()], ("relu", None, False)),
+        *[
+            ([nn.ReLU(), nn.MaxPool2d(2, **o)], ("relu", None, False))
+            for o in ({"stride": 1}, {"padding": 1}, {"dilation": 2})
+        ],
+        *[
+            ([nn.ReLU(), nn.AvgPool2d(2, **o)], ("relu", None, False))
+            for o in ({"ceil_mode": True}, {"divisor_override": 3})
+        ],
+    ],
+    ids=str,
+)
+def test_fuses_only_what_is_equivalent(tail, fused, fusions, together):
+    assert_runs_as_a_loop(nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), *tail), 2, 7, 9)
+    assert fusions == [fused]
+
+
+def step_by_step(m, x):
+    x = m.conv(x)
+    assert (x.shape, x.dim(), len(x), x.dtype) == ((4, 3, 4, 4), 4, 4, torch.float64)
+    x = m.norm(x)
+    x.relu_()
+    return torch.max_pool2d(x, 2).view(x.size(0), -1)
+
+
+@pytest.mark.parametrize("run", [step_by_step, lambda m, x: fn.max_pool2d(fn.relu(m.norm(m.conv(x))), 2, 2)])
+def test_a_forward_of_ones_own_is_fused(run, fusions, together):
+    assert_runs_as_a_loop(block(run), 2, 6, 6)
+    assert fusions == [("relu", "max", True)]
+
+
+def input_changed_afterwards(m, x):
+    x = x * 2
+    y = m.norm(m.conv(x))
+    x.zero_()
+    return y.detach() + m.conv(x)
+
+
+def written_through(reshape):
+    def run(m, x):
+        y = m.norm(m.conv(x)) + 0
+        reshape(y).mul_(2)
+        return y
+
+    return run
+
+
+def reused(m, x):
+    a = m.conv(x)
+    b = m.norm(a)
+    return fn.max_pool2d(b.relu(), 2).sum() + a + b
+
+
+def made_without_gradients(m, x):
+    with torch.no_grad():
+        y = m.norm(m.conv(x))
+    return y.relu() * m.conv(x)
+
+
+def read_by_strides(m, x):
+    return m.norm(m.conv(x)).as_strided((4, 5), (48, 2))
+
+
+@torch.jit.script
+def scripted(x):
+    return x.sin()
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        input_changed_afterwards,
+        written_through(lambda y: y.view(len(y), -1)),
+        written_through(lambda y: y.flatten(1)),
+        written_through(lambda y: y.contiguous()),
+        written_through(lambda y: y.permute(0, 2, 3, 1).contiguous()),
+        written_through(lambda y: y.permute(0, 2, 3, 1).reshape(-1, 3)),
+        reused,
+        made_without_gradients,
+        read_by_strides,
+        lambda m, x: scripted(m.norm(m.conv(x))),
+        lambda m, x: torch.func.grad(lambda y: y.sin().sum())(m.norm(m.conv(x))),
+        lambda m, x: torch.cat([m.conv(x), m.norm(m.conv(x))], 1),
+        lambda m, x: m.norm(m.conv(x.contiguous(memory_format=torch.channels_last))),
+    ],
+)
+def test_a_network_cannot_tell(run, detours):
+    assert_runs_as_a_loop(block(run), 2, 6, 6)
+    assert not any("one task at a time" in reason for reason in detours())
+
+
+@pytest.mark.parametrize("position", range(4))
+def test_hooks_still_run(position):
+    net = nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.ReLU(), nn.MaxPool2d(2))
+    net[position].register_forward_hook(lambda module, inputs, output: output.sin())
+    assert_runs_as_a_loop(net, 2, 6, 6)
+
+
+@pytest.mark.parametrize("pool", ["mean", "max", "max_ceil"])
+@pytest.mark.parametrize(
+    "geometry",
+    [{"padding": 1, "bias": False}, {"stride": 2, "dilation": (1, 2)}, {"padding": 1, "padding_mode": "reflect"}],
+)
+@pytest.mark.parametrize(("per_task", "training"), [(True, True), (False, True), (False, False)])
+def test_a_folded_block_equals_the_reference(pool, geometry, per_task, training, fusions):
+    norm = dk.nn.BatchNorm(5, per_task=per_task, activation="relu", pool=pool)
+    net = dk.nn.ConvBlock(nn.Conv2d(2, 5, 3, **geometry), norm).double().train(training)
+    nn.init.normal_(norm.weight)
+    nn.init.normal_(norm.bias)
+    support, queries = torch.randn(2, 2, 3, 2, 7, 9, dtype=torch.float64) + 1
+    values, results = task_values(net, 2) if per_task else {}, []
+    for backend in ("cpu", "reference"):
+        with dk.use_backend(backend):
+            norms = dk.tasks.Norms("support", measure=True, track=False, shared=True)
+            first = dk.tasks.run(net, values, support, norms=norms)
+            norms = dk.tasks.Norms("support", norms.measured, track=False, shared=True)
+            results.append(torch.cat((first, dk.tasks.run(net, values, queries, norms=norms))))
+    assert [folded for *_, folded in fusions] == [True, True, False, False]
+    assert_same_to_second_order(*results, list(values.values() or net.parameters()))
+
+
+def first_block():
+    return nn.Sequential(nn.Conv2d(1, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU(), nn.AvgPool2d(2))
+
+
+def test_a_folded_block_keeps_the_edges_of_smooth_bright_images(fusions):
+    net, x = first_block(), 255 * torch.rand(64, 1, 1, 1) + 0.1 * torch.randn(64, 1, 12, 12)
+    net[0].weight.data -= net[0].weight.data.mean((2, 3), keepdim=True)
+    assert_agree([dk.tasks.run(net, {}, x[None])[0].double()], [net.double()(x.double())], 5e-4)
+    assert fusions == [("relu", "mean", True)]
+
+
+def test_a_first_block_gives_its_input_a_gradient_when_asked():
+    assert_runs_as_a_loop(first_block(), x=torch.randn(2, 3, 1, 6, 6, dtype=torch.float64, requires_grad=True))
+
+
+def test_autocast_gives_a_pending_result_its_dtype():
+    def run(m, x):
+        y = m.norm(m.conv(x))
+        seen.append(y.dtype)
+        return fn.max_pool2d(y.relu(), 2)
+
+    net, x, seen = block(run), torch.randn(2, 3, 2, 6, 6), []
+    with torch.autocast("cpu", torch.bfloat16):
+        actual, expected = dk.tasks.run(net, dk.tasks.expand(net, 2), x), net(x[0])
+    assert seen == [actual.dtype, expected.dtype] == [torch.bfloat16] * 2
+    assert_agree([actual[0].float()], [expected.float()], 0.03)
