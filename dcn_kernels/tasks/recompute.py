@@ -96,7 +96,8 @@ class _Segment:
 
     def _recompute(self) -> None:
         _heap.note_freed(self.cpu_bytes)
-        remaining, differs = iter(self._saved), []
+        remaining = iter(self._saved)
+        differs: list[torch.Size] = []
 
         def pack(x: Tensor) -> Tensor:
             reference = next(remaining, None)
@@ -109,5 +110,5 @@ class _Segment:
 
         with self._circumstances.again(), torch.enable_grad(), saved_tensors_hooks(pack, lambda x: x):
             self._function()
-        if differs or list(remaining):
+        if differs or next(remaining, None) is not None:
             raise RuntimeError("the network did something else when an inner step was recomputed")
