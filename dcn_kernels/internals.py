@@ -133,3 +133,17 @@ def has_gradient_hooks(x: Tensor) -> bool:
 def conv_border(conv: nn.Conv2d) -> tuple[int, ...]:
     """A convolution's padding, as `torch.nn.functional.pad` takes it."""
     return tuple(conv._reversed_padding_repeated_twice)
+
+
+def node_number(node: Any) -> int:
+    """A thread numbers the autograd nodes that it makes, in order. A leaf's node has the largest number."""
+    return node._sequence_nr()
+
+
+def next_node_number() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
+def become(x: Tensor, other: Tensor) -> None:
+    """Makes the Python object `x` stand for the tensor `other`, which is left unusable."""
+    torch._C._swap_tensor_impl(x, other)

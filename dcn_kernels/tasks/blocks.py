@@ -114,7 +114,7 @@ class Normed(NamedTuple):
             y, moments = task_norm(images, weight, bias, moments, **options)
         if call.given is None:
             ledger.observe(call, moments, images.shape[1] * torch.Size(shape[2:]).numel())
-            if call.source is Source.TASK and ledger.norms.measure:
+            if call.source is Source.TASK and ledger.norms.measure and call.key is not None:
                 ledger.measured[call.key] = axis.give(moments if conv else _differentiable(moments, images))
         y = y.squeeze(0).unflatten(0, (axis.size, -1)) if together else y
         return y if len(shape) == 4 else y.reshape(x.shape)

@@ -49,7 +49,8 @@ class Norms:
         given: The `measured` of an earlier call, on the support sets.
         measure: Whether to fill `measured`.
         track: Whether to update running statistics, as one ordinary forward pass on each task would.
-        shared: Whether norms that have running statistics take the samples of all tasks as one batch.
+        shared: Whether norms that have running statistics take the samples of all tasks as one batch, unless the
+            choice is `support`.
     """
 
     choice: Choice = "batch"
@@ -79,7 +80,7 @@ class Norms:
             return Source.TASK
         if not training or self.choice == "running":
             return Source.RUNNING
-        if self.shared:
+        if self.shared and self.choice != "support":
             return Source.ALL_TASKS
         return Source.RUNNING if frozen and self.choice == "auto" else Source.TASK
 
@@ -87,8 +88,8 @@ class Norms:
 class NormCall(NamedTuple):
     """One call of a batch norm."""
 
-    key: str
-    """The module's name, with a number after its first call. A bare call of the function has no name."""
+    key: str | None
+    """Where its statistics are kept, if they are: the module's name, with a number after its first call."""
     source: Source
     given: Tensor | None
     """The mean and variance `[2, C]`, unless they are to come from the input."""
@@ -138,7 +139,7 @@ class NormLedger:
         self._calls: Counter[str] = Counter()
         self.measured: dict[str, Tensor] = {}
 
-    def call(self, running: Running, training: bool, momentum: float | None) -> NormCall:
+    def call(self, x: Tensor, running: Running, training: bool, momentum: float | None) -> NormCall:
         """What to do for the norm that is being called, with these arguments."""
         name, counter = self._current, None
         if name is None:
@@ -148,11 +149,13 @@ class NormLedger:
             momentum = self._modules[name].momentum
             running = running if source is Source.RUNNING or _tracks(self._modules[name]) else None
         place = "()" if name is None else name
-        key = f"{place}#{self._calls[place]}" if self._calls[place] else place
+        key: Any = f"{place}#{self._calls[place]}" if self._calls[place] else place
         self._calls[place] += 1
         given = None
         if source is Source.RUNNING:
             given = torch.stack(running) if isinstance(running, tuple) else running
+        elif source is Source.TASK and name is None and len(x) == 1 and key not in (self._given or ()):
+            key = None  # an instance norm, written as a batch of one
         elif source is Source.TASK:
             self.norms.per_task = True
             if self._given is not None and (given := self._given.get(key)) is None:

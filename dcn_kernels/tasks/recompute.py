@@ -18,17 +18,20 @@ from dcn_kernels.tasks.snapshots import Circumstances
 Result = TypeVar("Result")
 
 
-def recomputed(function: Callable[[], Result], module: nn.Module, device: torch.device) -> Result:
+def recomputed(
+    function: Callable[[], tuple[Result, Tensor]], module: nn.Module, device: torch.device
+) -> tuple[Result, Tensor]:
     """`function()`, with a graph that keeps no tensor. The backward pass calls it again to get them.
 
     That call sees `module`, the random generators, autocast and the backend as the first did, and changes none of them.
+    `function` returns a result and a loss, by which the two calls are checked to agree.
     """
     segment = _Segment(function, Circumstances(module, device))
     with saved_tensors_hooks(segment.pack, segment.unpack):
-        result = function()
-    segment.forget()
+        result, loss = function()
+    segment.forget(loss)
     _heap.note_freed(segment.cpu_bytes)
-    return result
+    return result, loss
 
 
 class _Heap:
@@ -88,8 +91,8 @@ class _Segment:
             saved.tensor = None
         return x
 
-    def forget(self) -> None:
-        self._running = False
+    def forget(self, loss: Tensor) -> None:
+        self._running, self._loss = False, loss.detach().clone()
         for reference in self._saved:
             if saved := reference():
                 saved.tensor = None
@@ -109,6 +112,9 @@ class _Segment:
             return x.detach()
 
         with self._circumstances.again(), torch.enable_grad(), saved_tensors_hooks(pack, lambda x: x):
-            self._function()
-        if differs or next(remaining, None) is not None:
-            raise RuntimeError("the network did something else when an inner step was recomputed")
+            _, loss = self._function()
+        if differs or next(remaining, None) is not None or not loss.allclose(self._loss, 1e-5, 0, equal_nan=True):
+            raise RuntimeError(
+                "an inner step gave another loss when it was recomputed for the backward pass; "
+                "call backward() before changing anything that the network or the loss reads"
+            )

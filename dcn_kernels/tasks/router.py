@@ -42,8 +42,8 @@ class Router(TorchFunctionMode):
 
     Args:
         inputs: Tensors that the network may not write to while `fuse` is on, since they were not copied for it.
-        own_tensors: Gives the network's parameters and buffers. A write to one needs the tasks in turn.
-        has_weights: Whether the tasks have weights of their own.
+        weights: The tasks' own weights.
+        own_tensors: Gives the network's parameters and buffers. A write to one, or to a weight, needs a loop.
     """
 
     def __init__(
@@ -52,15 +52,16 @@ class Router(TorchFunctionMode):
         ledger: NormLedger,
         fuse: bool,
         inputs: list[Tensor],
+        weights: list[Tensor],
         own_tensors: Callable[[], Iterable[Tensor]],
-        has_weights: bool,
     ) -> None:
         super().__init__()
-        self.axis, self.ledger, self.has_weights = axis, ledger, has_weights
+        self.axis, self.ledger, self.has_weights, self._weights = axis, ledger, bool(weights), weights
         self._fuse, self._inputs, self._own_tensors = fuse, inputs, own_tensors
-        self._relaid = fuse and not all(x.is_contiguous() for x in inputs)
+        self._relaid = fuse and (any(x.dim() == 5 for x in weights) or not all(x.is_contiguous() for x in inputs))
         self._aliased: weakref.WeakSet[Any] = weakref.WeakSet()
         self._pending: list[weakref.ref[Pending]] = []
+        self._results: list[weakref.ref[Tensor]] = []
         self._hooks, self._grad_enabled = internals.saved_tensor_hooks(), torch.is_grad_enabled()
         with axis.outside():
             self._differentiates = internals.transformed()
@@ -74,15 +75,33 @@ class Router(TorchFunctionMode):
                 return func(*args, **kwargs)
         try:
             if internals.saved_tensor_hooks() == self._hooks:
-                return self._route(func, Pending in types, args, kwargs)
+                return self._noted(self._route(func, Pending in types, args, kwargs))
             # Activation checkpointing would run the network again without the tasks' weights, so it saves nothing.
-            if not self.has_weights and not self.ledger.needs_router:
+            if self.axis.is_batched and self.ledger.spans_tasks and not self.has_weights:
                 raise Unbatchable("it uses activation checkpointing")
             with saved_tensors_hooks(*(self._hooks or (Tensor.detach, lambda x: x))):
-                return self._route(func, Pending in types, args, kwargs)
+                return self._noted(self._route(func, Pending in types, args, kwargs))
         except Exception as error:
             self.error = error
             raise
+
+    def _noted(self, result: Any) -> Any:
+        if self.axis.is_batched:
+            for x in result if isinstance(result, tuple) else (result,):
+                if type(x) is Tensor:
+                    self._results.append(weakref.ref(x))
+        return result
+
+    def escaped(self) -> list[Tensor]:
+        """The results of the pass that something still holds. They are of no use once its `vmap` has ended."""
+        self._resolve_pending()
+        return [x for reference in self._results if (x := reference()) is not None and self.axis.varies(x)]
+
+    def _resolve_pending(self) -> None:
+        waiting, self._pending = self._pending, []
+        for reference in waiting:
+            if (pending := reference()) is not None:
+                self._noted(pending.resolve())
 
     def _route(self, func: Any, has_pending: bool, args: Any, kwargs: dict[str, Any]) -> Any:
         innermost = self.axis.is_innermost()
@@ -146,14 +165,11 @@ class Router(TorchFunctionMode):
                 raise Unbatchable("it writes to its own parameters or buffers")
             if self._fuse and (memory in self._aliased or any(memory is internals.storage(y) for y in self._inputs)):
                 raise Unfusable("it writes to its input, or to a reshaped image")
-            waiting, self._pending = self._pending, []
-            for reference in waiting:
-                if (pending := reference()) is not None:
-                    pending.resolve()
+            self._resolve_pending()
 
     @cached_property
     def _own_memory(self) -> set[Any]:
-        return set(map(internals.storage, self._own_tensors())) - {None}
+        return set(map(internals.storage, (*self._weights, *self._own_tensors()))) - {None}
 
     def takes_derivatives(self) -> None:
         """The network is about to call autograd, which must work even in a pass that keeps no graph."""
@@ -213,7 +229,8 @@ def _normalize_in_transform(block: Normed, ledger: NormLedger) -> Tensor:
     assert isinstance(x, Tensor)
     if moments is None:
         moments = torch.stack(torch.var_mean(x, (0, *range(2, x.dim())), correction=0)[::-1])
-        ledger.measured[block.call.key] = moments
+        if block.call.key is not None:
+            ledger.measured[block.call.key] = moments
     images = x if x.dim() == 4 else x.reshape(*x.shape[:2], -1, 1)
     weight = torch.ones_like(moments[0]) if block.weight is None else block.weight
     bias = torch.zeros_like(weight) if block.bias is None else block.bias

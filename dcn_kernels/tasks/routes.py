@@ -198,7 +198,7 @@ def _batch_norm(
     if input.dim() < 2 or not input.numel() or sizes - {input.shape[1]}:
         return NotImplemented
     running = None if running_mean is None or running_var is None else (running_mean, running_var)
-    call = router.ledger.call(running, training, momentum)
+    call = router.ledger.call(input, running, training, momentum)
     if (
         call.given is None
         and input.numel() == input.shape[1]
@@ -209,7 +209,7 @@ def _batch_norm(
 
 
 def _normalize(router: Router, x: Tensor, norm: BatchNorm) -> Any:
-    call = router.ledger.call(norm.running, norm.training, norm.momentum)
+    call = router.ledger.call(x, norm.running, norm.training, norm.momentum)
     return router.normalize(Normed(x, norm.weight, norm.bias, norm.eps, call, norm.activation, norm.pool))
 
 

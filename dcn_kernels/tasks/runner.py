@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -22,7 +24,12 @@ from dcn_kernels.tasks.snapshots import Attributes, exclusive, host_draws, is_st
 from dcn_kernels.tasks.trees import TaskList
 from dcn_kernels.tasks.weights import Assigned, find_places
 
+_KEEPS_TENSORS = "it, or its loss, keeps tensors of the pass in a list or a dict"
+
 _log = logging.getLogger("dcn_kernels.tasks")
+
+_keeps_tensors: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+"""The networks that have been seen to store a tensor of their forward pass in a container."""
 
 Arguments = tuple[Any, Any, Any, Any]
 """The weights, the input, the arguments of `then`, and the norms' given statistics."""
@@ -66,7 +73,7 @@ def run(
     if len(set(counts.values())) != 1 or 0 in counts.values():
         raise ValueError(f"the arguments must all be of the same tasks, and of at least one; their numbers: {counts}")
     grad_enabled = torch.is_grad_enabled()
-    with exclusive, _uncompiled(), torch.set_grad_enabled(grad_enabled):
+    with exclusive, _as_written(), torch.set_grad_enabled(grad_enabled):
         runner = _Runner(net, named["weights"], then, norms, evaluate, max(counts.values()))
         result, norms.measured = runner.run((named["weights"], x, others, norms.given))
     if not grad_enabled and runner.kept_graph:
@@ -74,10 +81,17 @@ def run(
     return result
 
 
-def _uncompiled() -> AbstractContextManager[Any]:
-    """Compiled code has no second derivative, so a compiled module runs as it was written."""
-    is_in_use = "torch._dynamo" in sys.modules and not torch.compiler.is_compiling()
-    return torch.compiler.set_stance("force_eager") if is_in_use else nullcontext()  # type: ignore[return-value]
+@contextmanager
+def _as_written() -> Iterator[None]:
+    """Turns off compiled code, which has no second derivative, and transformer layers' path for stock weights."""
+    is_compiler_loaded = "torch._dynamo" in sys.modules and not torch.compiler.is_compiling()
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.compiler.set_stance("force_eager") if is_compiler_loaded else nullcontext():
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
 
 
 class _Runner:
@@ -91,6 +105,8 @@ class _Runner:
         self.places = find_places(net, self.modules, weights)
         self.ledger = NormLedger(norms, self.modules)
         self.modes = [((vars(module), "training"), False) for module in self.modules.values()] if evaluate else []
+        switched = (module for module in self.modules.values() if evaluate and module.training)
+        self.with_own_train = [module for module in switched if type(module).train is not nn.Module.train]
         self.grad_enabled, self.kept_graph = torch.is_grad_enabled(), False
 
     def run(self, arguments: Arguments) -> tuple[Any, Any]:
@@ -98,12 +114,9 @@ class _Runner:
         with Assigned(self.modes):
             with Assigned(self.ledger.overrides()):
                 found = self._try_together(arguments)
-                is_plain = not (self.places or self.ledger.needs_router)
-                if found is None and not is_plain:
-                    found = self._in_turn(arguments, routed=True)
-            if found is None:  # the network can run unaided
-                found = self._joined(arguments) if self.ledger.spans_tasks else None
-                found = found or self._in_turn(arguments, routed=False)
+                if found is None and not self.ledger.spans_tasks:
+                    found = self._in_turn(arguments)
+            found = found or self._joined(arguments)
         self.ledger.update_running()
         results, measured = found
         if isinstance(results, TaskList):
@@ -117,6 +130,8 @@ class _Runner:
             try:
                 if any(internals.has_hooks(module, pre_hooks=False) for module in self.modules.values()):
                     raise Unbatchable("it has hooks, which must see each task's own tensors")
+                if self.net in _keeps_tensors:
+                    raise Unbatchable(_KEEPS_TENSORS)
                 if trees.is_stacked(arguments):
                     return self._together(arguments, self.tasks, fuse, attributes)
                 return self._by_shape(arguments, fuse, attributes)
@@ -124,37 +139,50 @@ class _Runner:
                 attributes.restore()
                 self.ledger.batches.clear()
                 if not fuse or isinstance(error, Unbatchable):
+                    self.reason = str(error)
                     _log.info("%s runs one task at a time: %s", type(self.net).__name__, error)
                     break
                 _log.info("%s runs unfused: %s", type(self.net).__name__, error)
         return None
 
     def _together(self, arguments: Arguments, tasks: int, fuse: bool, attributes: Attributes) -> tuple[Any, Any]:
-        weights, x, others, given = arguments
-        x = x if fuse else _copied(x)
-        inputs, draws, own = trees.tensors(x), host_draws(), trees.tensors(weights)
+        arguments = arguments if fuse else _in_plain_layout(arguments)
         with internals.vmap_scope(tasks):
             axis = TaskAxis(tasks)
-            router = Router(axis, self.ledger, fuse, inputs, lambda: self._own_tensors(own), bool(self.places))
-            result = self._call(router, inputs, *trees.map_tensors(axis.give, (weights, x, others, given)))
-            if router.error is not None:
-                raise router.error
-            if host_draws() != draws:
-                raise Unbatchable("it draws from Python's or NumPy's random generator")
-            if any(map(trees.is_opaque, trees.leaves(result))):
-                raise Unbatchable("it returns an object that is not a tree of tensors")
-            changes = attributes.changes()
-            if any(map(is_state, changes)):
-                raise Unbatchable("it changes its own buffers or counters")
-            result, kept = trees.map_tensors(resolved, (result, [table[key] for table, key in changes]))
-            with axis.outside():
-                for (table, key), value in zip(changes, kept, strict=True):  # a loop leaves the last task's
-                    if axis.varies(*trees.tensors(value)):
-                        table[key] = trees.map_tensors(lambda y: axis.take(y)[-1], value)
-                return trees.map_tensors(axis.take, (result, self.ledger.measured))
+            weights, inputs = map(trees.tensors, arguments[:2])
+            router = Router(axis, self.ledger, fuse, inputs, weights, self._own_tensors)
+            found = self._batched_call(router, inputs, arguments, attributes)
+            self.ledger.begin(None)
+            if router.escaped():
+                gc.collect(1)  # garbage in a cycle does not count
+            if escaped := router.escaped():
+                for x in escaped:  # as a loop would leave it
+                    with axis.outside():
+                        internals.become(x, axis.take(x)[-1])
+                _keeps_tensors.add(self.net)
+                raise Unbatchable(_KEEPS_TENSORS)
+        return found
 
-    def _own_tensors(self, lent: list[Tensor]) -> Iterator[Tensor]:
-        yield from lent
+    def _batched_call(self, router: Router, inputs: list[Tensor], arguments: Arguments, attributes: Attributes) -> Any:
+        axis, draws = router.axis, host_draws()
+        result = self._call(router, inputs, *trees.map_tensors(axis.give, arguments))
+        if router.error is not None:
+            raise router.error
+        if host_draws() != draws:
+            raise Unbatchable("it draws from Python's or NumPy's random generator")
+        if any(map(trees.is_opaque, trees.leaves(result))):
+            raise Unbatchable("it returns an object that is not a tree of tensors")
+        changes = attributes.changes()
+        if any(map(is_state, changes)):
+            raise Unbatchable("it changes its own buffers or counters")
+        result, kept = trees.map_tensors(resolved, (result, [table[key] for table, key in changes]))
+        with axis.outside():
+            for (table, key), value in zip(changes, kept, strict=True):  # a loop leaves the last task's
+                if axis.varies(*trees.tensors(value)):
+                    table[key] = trees.map_tensors(lambda y: axis.take(y)[-1], value)
+            return trees.map_tensors(axis.take, (result, self.ledger.measured))
+
+    def _own_tensors(self) -> Iterator[Tensor]:
         for module in self.modules.values():
             for table in internals.tensor_tables(module):
                 yield from (x for name, x in table.items() if x is not None and name != "num_batches_tracked")
@@ -165,28 +193,31 @@ class _Runner:
         for index, task in enumerate(tasks):
             alike[trees.layout(task)].append(index)
         if len(alike) > 1 and self.ledger.spans_tasks:
-            raise Unbatchable("its batch norms span tasks of unequal shapes")
+            raise Unbatchable("they differ in shape")
         found: dict[int, Any] = {}
         for members in alike.values():
             together = self._together(trees.stack([tasks[index] for index in members]), len(members), fuse, attributes)
             found.update(zip(members, trees.unstack(together, len(members)), strict=True))
         return _transposed([found[index] for index in range(self.tasks)])
 
-    def _in_turn(self, arguments: Arguments, routed: bool) -> tuple[Any, Any]:
+    def _in_turn(self, arguments: Arguments) -> tuple[Any, Any]:
         found = []
-        for weights, x, others, given in trees.unstack(arguments, self.tasks):
-            router = Router(TaskAxis(), self.ledger, False, [], list, bool(self.places)) if routed else None
-            result = self._call(router, trees.tensors(x), weights, _copied(x), others, given)
-            found.append((result, self.ledger.measured))
+        for task in trees.unstack(arguments, self.tasks):
+            weights, inputs = map(trees.tensors, task[:2])
+            router = Router(TaskAxis(), self.ledger, False, [], weights, list)
+            found.append((self._call(router, inputs, *_in_plain_layout(task)), self.ledger.measured))
         return _transposed(found)
 
-    def _joined(self, arguments: Arguments) -> tuple[Any, Any] | None:
-        """The samples of all tasks as one batch, for norms that span them. None if they cannot be joined."""
+    def _joined(self, arguments: Arguments) -> tuple[Any, Any]:
+        """The samples of all tasks as one batch, for norms that span them."""
         _, x, others, _ = arguments
         tasks = trees.unstack(x, self.tasks)
         joined = trees.stack(tasks, torch.cat) if isinstance(x, TaskList) else trees.map_tensors(_folded, x)
-        if not trees.is_stacked(joined):
-            return None
+        if self.places or self.ledger.needs_router or not trees.is_stacked(joined):
+            raise ValueError(
+                f"the batch norms of {type(self.net).__name__} take all the tasks as one batch, but these tasks must "
+                f"run one at a time: {self.reason}. Pass batch_norm='support' to give each task its own statistics"
+            )
         sizes, output = [len(trees.tensors(task)[0]) for task in tasks], _forward(self.net, _copied(joined))
         if any(y.shape[:1] != (sum(sizes),) for y in trees.tensors(output)):
             raise ValueError("a network whose batch norms span the tasks must return a row for each sample")
@@ -196,18 +227,26 @@ class _Runner:
         pairs = zip(outputs, trees.unstack(others, self.tasks), strict=True)
         return _transposed([(self.then(y, {}, *rest) if self.then else y, {}) for y, rest in pairs])
 
-    def _call(self, router: Router | None, inputs: list[Tensor], weights: Any, x: Any, others: Any, given: Any) -> Any:
+    def _call(self, router: Router, inputs: list[Tensor], weights: Any, x: Any, others: Any, given: Any) -> Any:
         """One forward pass, and `then`."""
         self.ledger.begin(given)
-        with torch.set_grad_enabled(self.grad_enabled), router or nullcontext():
-            if router and not self.grad_enabled and any(each.requires_grad and each.is_leaf for each in inputs):
+        self._drop_caches()
+        with torch.set_grad_enabled(self.grad_enabled), router:
+            if not self.grad_enabled and any(each.requires_grad and each.is_leaf for each in inputs):
                 router.takes_derivatives()
             with Assigned((place, weights[name]) for place, name in self.places):
                 output = _forward(self.net, x)
                 weights = {name: table[key] for (table, key), name in self.places}
             result = output if self.then is None else self.then(output, weights, *others)
             self.kept_graph |= torch.is_grad_enabled()
+        self._drop_caches()
         return result
+
+    def _drop_caches(self) -> None:
+        """A module may cache something of its weights in evaluation, and forget it in its own `train`."""
+        for module in self.with_own_train:
+            with Assigned(self.modes):
+                module.train()
 
 
 def _forward(net: nn.Module, x: Any) -> Any:
@@ -219,6 +258,12 @@ def _forward(net: nn.Module, x: Any) -> Any:
 def _copied(x: Any) -> Any:
     """An input that the network may write to, in the layout that `view` needs."""
     return trees.map_tensors(lambda y: y.clone(memory_format=torch.contiguous_format), x)
+
+
+def _in_plain_layout(arguments: Arguments) -> Arguments:
+    weights, x, others, given = arguments
+    weights, others = trees.map_tensors(Tensor.contiguous, (weights, others))
+    return weights, _copied(x), others, given
 
 
 def _folded(x: Tensor) -> Tensor:

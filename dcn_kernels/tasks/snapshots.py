@@ -75,6 +75,8 @@ class Circumstances:
         self._attributes, self._backend = Attributes(self._modules), backends.selected()
         self._autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
         self._versions = [(each, internals.version(each)) for each in module.parameters()]
+        own = (x for each in self._modules for x in vars(each).values() if isinstance(x, torch.Generator))
+        self._generators = [(generator, generator.get_state()) for generator in own]
         self._random = random.getstate(), np.random.get_state(), torch.get_rng_state()
         self._device_random = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
 
@@ -95,6 +97,12 @@ class Circumstances:
 
     def _restore(self) -> None:
         self._attributes.restore()
+        self.reseed()
+
+    def reseed(self) -> None:
+        """Puts back the random generators alone."""
+        for generator, state in self._generators:
+            generator.set_state(state)
         random.setstate(self._random[0])
         np.random.set_state(self._random[1])
         torch.set_rng_state(self._random[2])

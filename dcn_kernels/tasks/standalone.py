@@ -84,5 +84,5 @@ class _StatisticsByCall(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         ledger = NormLedger(Norms("support", track=False), dict(self.net.named_modules()))
         ledger.begin({key: getattr(self, f"moments{index}") for index, key in enumerate(self.keys)})
-        with exclusive, Assigned(ledger.overrides()), Router(TaskAxis(), ledger, False, [], list, True):
+        with exclusive, Assigned(ledger.overrides()), Router(TaskAxis(), ledger, False, [], [], list):
             return self.net(*args, **kwargs)

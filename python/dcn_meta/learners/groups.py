@@ -26,24 +26,26 @@ def mean_in_groups(objective: Objective, learner: nn.Module, batch: tuple[Any, .
             yield objective(*trees.select(batch, group)) * ((group.stop - group.start) / tasks)
 
     parameters = [each for each in learner.parameters() if each.requires_grad]
-    if any(not each.is_leaf or internals.has_gradient_hooks(each) for each in parameters):
+    device = trees.tensors(batch)[0].device
+    if _needs_scale(parameters, device) or any(not p.is_leaf or internals.has_gradient_hooks(p) for p in parameters):
         return torch.stack(list(shares(batch))).sum()
     inputs = [x for x in trees.tensors(batch) if x.requires_grad]
     detached = trees.map_tensors(lambda x: x.detach().requires_grad_() if x.requires_grad else x, batch)
     leaves = [*parameters, *(x for x in trees.tensors(detached) if x.requires_grad)]
-    circumstances = Circumstances(learner, trees.tensors(batch)[0].device)
+    circumstances = Circumstances(learner, device)
 
     totals: list[Tensor | None] = [None] * len(leaves)
-    values, unfinished = [], []
+    values, unfinished, first_node = [], [], internals.next_node_number()
     for share in shares(detached):
-        reached = _leaves_of(share)
+        reached, is_older = _reach(share, first_node)
         if not reached or not reached <= set(leaves):  # the loss uses some other tensor that needs a gradient
             unfinished.append(share)
             continue
-        for index, grad in enumerate(torch.autograd.grad(share, leaves, allow_unused=True)):
+        for index, grad in enumerate(torch.autograd.grad(share, leaves, retain_graph=is_older, allow_unused=True)):
             total = totals[index]
             totals[index] = total if grad is None else grad if total is None else total + grad
         values.append(share.detach())
+        del share
     if unfinished and (values or inputs):
         with circumstances.again():
             return torch.stack(list(shares(batch))).sum()
@@ -60,8 +62,14 @@ def mean_in_groups(objective: Objective, learner: nn.Module, batch: tuple[Any, .
     return _Finished.apply(torch.stack(values).sum(), totals, with_graph, *parameters, *inputs)
 
 
-def _leaves_of(x: Tensor) -> set[Tensor]:
-    """The tensors that `x.backward()` would give a gradient."""
+def _needs_scale(parameters: list[nn.Parameter], device: torch.device) -> bool:
+    """Whether gradients are float16, which underflow unless the backward pass starts from a scaled loss."""
+    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) == torch.float16
+    return autocast or any(each.dtype == torch.float16 for each in parameters)
+
+
+def _reach(x: Tensor, first_node: int) -> tuple[set[Tensor], bool]:
+    """The tensors that `x.backward()` would give a gradient, and whether its graph began before `first_node`."""
     waiting: list[Any] = [x.grad_fn] if x.grad_fn else []
     seen, leaves = set(waiting), set()
     while waiting:
@@ -71,7 +79,7 @@ def _leaves_of(x: Tensor) -> set[Tensor]:
         fresh = {earlier for earlier, _ in node.next_functions if earlier is not None} - seen
         seen |= fresh
         waiting += fresh
-    return leaves
+    return leaves, any(internals.node_number(node) < first_node for node in seen)
 
 
 class _Finished(torch.autograd.Function):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypedDict
@@ -201,8 +201,7 @@ class InnerLoopLearner(NetworkLearner[Adapted]):
             steps = self.steps if self.training or self.eval_steps is None else self.eval_steps
         with self._tracking():
             descent = _Descent(self, ordinary(support_x), ordinary(support_y), _step_count("steps", steps), state)
-            for _ in descent.take_steps():
-                pass
+            list(descent.take_steps())
             return descent.finish(descent.state)
 
     def predict(self, state: Adapted, query_x: Tasks) -> Tasks:
@@ -234,15 +233,16 @@ class InnerLoopLearner(NetworkLearner[Adapted]):
     def _multi_step_objective(self, support_x: Tasks, support_y: Tasks, query_x: Tasks, query_y: Tasks) -> Tensor:
         self._check_step_weights()
         with self._tracking():
-            descent = _Descent(self, support_x, support_y, self.steps, None)
+            descent = _Descent(self, support_x, support_y, self.steps, None, each_step=True)
             queries, losses = self._embed_queries(descent.state, query_x), []
 
-            def query_loss(state: Adapted) -> Tensor:
-                return self._query_loss(descent.finish(state), queries, query_y)
+            def query_loss(state: Adapted) -> tuple[Tensor, Tensor]:
+                loss = self._query_loss(descent.finish(state), queries, query_y)
+                return loss, loss
 
-            for step, weight in zip(descent.take_steps(), self.step_weights or (), strict=True):
+            for step, (_, weight) in enumerate(zip(descent.take_steps(), self.step_weights or (), strict=True)):
                 if weight:
-                    losses.append(weight * descent.call(step, partial(query_loss, descent.state)))
+                    losses.append(weight * descent.call(step, partial(query_loss, descent.state))[0])
             return self._penalized(torch.stack(losses).sum(), descent.state)
 
     def _check_step_weights(self) -> None:
@@ -286,6 +286,11 @@ class InnerLoopLearner(NetworkLearner[Adapted]):
     def _passes(self) -> int:
         return max(self.steps, 1) if not self.first_order else 1
 
+    def _cost(self, support_x: Tasks, support_y: Tasks) -> memory.Cost:
+        """Each step also makes new weights, from a gradient of the same size."""
+        cost = super()._cost(support_x, support_y)
+        return cost._replace(size=cost.size + 2 * sum(x.nbytes for x in self._adapted().values()))
+
     def _one_pass(self, support_x: Tasks, support_y: Tasks) -> object:
         return list(_Descent(self, support_x, support_y, 1, None).take_steps())
 
@@ -296,44 +301,55 @@ class InnerLoopLearner(NetworkLearner[Adapted]):
 class _Descent:
     """One run of a learner's inner loop."""
 
-    def __init__(self, learner: InnerLoopLearner, x: Tasks, y: Tasks, steps: int, state: Adapted | None) -> None:
-        self._learner, self._targets, self._steps = learner, y, steps
+    def __init__(
+        self, learner: InnerLoopLearner, x: Tasks, y: Tasks, steps: int, state: Adapted | None, each_step: bool = False
+    ) -> None:
+        """With `each_step`, `take_steps` pauses after every step."""
+        self._learner, self._targets, self._has_task_norm = learner, y, True
         self._tracked, self._device = torch.is_grad_enabled(), trees.tensors(x)[0].device
-        self._recomputed, self._has_task_norm = 0, True
-        if self._tracked and not learner.first_order and steps > memory.KEPT_STEPS:
-            self._recomputed = memory.recomputed_steps(learner._cost(x, y), steps, trees.count_tasks("x", x) or 0)
+        is_long = self._tracked and not learner.first_order and steps > memory.KEPT_STEPS
+        cost = learner._cost(x, y) if is_long else memory.Cost()
         self._support, statistics = learner._run_shared(learner.embedding, x)
         self.state = replace(state or learner.start(self._support, y), embedding_statistics=statistics)
         if not self.state.values:
             raise ValueError("the network has no trainable parameter to adapt")
+        size = 0 if each_step or not is_long else sum(x.nbytes for x in self.state.values.values()) // self.state.tasks
+        spans = memory.recomputed_spans(cost, steps, self.state.tasks, size)
+        self._recomputed = spans[-1].stop if spans else 0
+        self._spans = spans + [range(step, step + 1) for step in range(self._recomputed, steps)]
 
-    def take_steps(self) -> Iterator[int]:
-        """Advances `state`, and gives the number of each step once it is taken."""
+    def take_steps(self) -> Iterator[Tensor]:
+        """Advances `state`, and gives the support loss of the step last taken."""
         update = self._learner.rule(self.state.values.keys())
-        for step in range(self._steps):
-            self.state = self.call(step, partial(self._step, self.state, update))
-            yield step
+        for span in self._spans:
+            self.state, loss = self.call(span.start, partial(self._steps, self.state, update, len(span)))
+            yield loss.detach()
 
-    def call(self, step: int, function: Any) -> Any:
-        """`function()`, which belongs to `step`."""
+    def call(self, step: int, function: Callable[[], tuple[Any, Tensor]]) -> tuple[Any, Tensor]:
+        """`function()`, which belongs to `step`, and gives a result and a loss."""
         return recomputed(function, self._learner, self._device) if step < self._recomputed else function()
 
-    def _step(self, state: Adapted, update: Update) -> Adapted:
+    def _steps(self, state: Adapted, update: Update, count: int) -> tuple[Adapted, Tensor]:
+        for _ in range(count):
+            state, loss = self._step(state, update)
+        return state, loss
+
+    def _step(self, state: Adapted, update: Update) -> tuple[Adapted, Tensor]:
         learner = self._learner
         # Running statistics follow the first pass alone, whose weights are the network's own.
         norms = tasks.Norms(learner.batch_norm, track=learner.training and state.steps == 0)
 
-        def total_loss(values: Weights) -> tuple[Tensor, dict[str, Tensor]]:
+        def total_loss(values: Weights) -> tuple[Tensor, Any]:
             weights = learner.prepare(replace(state, values=values))
             loss = learner.loss if learner.inner_loss is None else learner.inner_loss
             mean, choices = learner._loss(loss, weights, values, self._support, self._targets, norms, "support_y")
-            return mean * state.tasks, choices
+            return mean * state.tasks, (mean.detach(), choices)
 
-        values, grads, choices = _gradients(total_loss, state.values, self._tracked, learner.first_order)
+        values, grads, (loss, choices) = _gradients(total_loss, state.values, self._tracked, learner.first_order)
         self._has_task_norm = norms.per_task
         values, remembered = update(values, grads, state.memory, state.steps)
         choices = choices if self._tracked else trees.map_tensors(Tensor.detach, choices)
-        return replace(state, values=values, steps=state.steps + 1, choices=choices, memory=remembered)
+        return replace(state, values=values, steps=state.steps + 1, choices=choices, memory=remembered), loss
 
     def finish(self, state: Adapted) -> Adapted:
         """`state` with all that queries need. Batch norms take one more pass over the support set."""

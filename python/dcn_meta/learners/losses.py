@@ -16,7 +16,7 @@ from dcn_meta.learners.inputs import Tasks
 Loss = Callable[..., Tensor]
 """`loss(output, target)` is one task's mean loss, as with `torch.nn.functional`'s.
 
-In an inner loop, a loss that has a parameter named `weights` also gets that task's adapted tensors, by name.
+In an inner loop, a loss that has a parameter named `weights`, with no default, also gets that task's adapted tensors.
 """
 
 
@@ -69,6 +69,7 @@ def mean_loss(loss: Loss, output: Tasks, target: Tasks, name: str = "targets") -
 
 def takes_weights(loss: Any) -> bool:
     try:
-        return "weights" in inspect.signature(loss.forward if isinstance(loss, nn.Module) else loss).parameters
+        parameters = inspect.signature(loss.forward if isinstance(loss, nn.Module) else loss).parameters
     except ValueError:  # a built-in function
         return False
+    return "weights" in parameters and parameters["weights"].default is inspect.Parameter.empty

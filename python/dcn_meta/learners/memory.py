@@ -30,10 +30,15 @@ _MOST_SHAPES = 64
 class Cost(NamedTuple):
     """Of one pass over one task's support set, with its gradient if the method takes one."""
 
-    share: float = 0.0
-    """What its graph keeps, as a share of the budget."""
+    size: int = 0
+    """The bytes that its graph keeps."""
+    budget: float = math.inf
     stateful: bool = False
-    """Whether it changes the network's buffers or counters. Tasks must then go in turn, and nothing can be repeated."""
+    """Whether it changes what the next pass computes. Tasks must then go in turn, and nothing can be repeated."""
+
+    @property
+    def share(self) -> float:
+        return self.size / self.budget
 
 
 class Costs:
@@ -69,7 +74,7 @@ def _size(x: Tasks) -> int:
 
 
 def _measure(learner: nn.Module, one_pass: Callable[[], object], device: torch.device) -> Cost:
-    """Runs the pass, and undoes all that it does."""
+    """Runs the pass twice, and undoes all that it does."""
     seen: weakref.WeakSet[Any] = weakref.WeakSet()
     sizes = []
 
@@ -79,25 +84,41 @@ def _measure(learner: nn.Module, one_pass: Callable[[], object], device: torch.d
             sizes.append(memory.nbytes())
         return x.detach()
 
-    with Circumstances(learner, device).again():
+    circumstances = Circumstances(learner, device)
+    with circumstances.again():
         seen.update(each.untyped_storage() for each in learner.parameters() if not nn.parameter.is_lazy(each))
         try:
             with saved_tensors_hooks(count, lambda x: x):
-                stateful = _changes_state(learner, one_pass)
-            stateful = stateful and _changes_state(learner, one_pass)  # a cache is filled only once
+                first = [x.detach() for x in trees.tensors(one_pass())]
+            circumstances.reseed()
+            stateful = _is_stateful(learner, one_pass, first)
         except Exception:  # torch.func refuses such hooks; any fault of the network's own is about to be raised again
             return Cost()
     budget = CPU_BUDGET if device.type != "cuda" else GPU_SHARE * torch.cuda.get_device_properties(device).total_memory
-    return Cost(sum(sizes) / budget, stateful)
+    return Cost(sum(sizes), budget, stateful)
 
 
-def _changes_state(learner: nn.Module, one_pass: Callable[[], object]) -> bool:
-    """Running statistics do not count, since no pass in training reads what another wrote to them."""
+def _is_stateful(learner: nn.Module, one_pass: Callable[[], object], first: list[Tensor]) -> bool:
+    """Whether a second pass computes something else than the first, or still changes a buffer or a counter.
+
+    Running statistics do not count, since no pass in training reads what another wrote to them.
+    """
     modules = [module for module in learner.modules() if not isinstance(module, NORMS) and module is not learner]
     attributes = Attributes(modules)
     buffers = [(x, internals.version(x)) for module in modules for x in module.buffers(recurse=False)]
-    one_pass()
-    return any(map(is_state, attributes.changes())) or any(internals.version(x) != old for x, old in buffers)
+    second = trees.tensors(one_pass())
+    return (
+        any(a.is_floating_point() and _differ(a, b) for a, b in zip(first, second, strict=True))
+        or any(map(is_state, attributes.changes()))
+        or any(internals.version(x) != old for x, old in buffers)
+    )
+
+
+def _differ(a: Tensor, b: Tensor) -> bool:
+    """By more than a GPU's order of summation could cause."""
+    return not torch.allclose(
+        a, b, 0, 16 * torch.finfo(a.dtype).eps * float(a.nan_to_num().abs().max()), equal_nan=True
+    )
 
 
 def group_size(cost: Cost, passes: int, support_x: Tasks, query_x: Tasks) -> float:
@@ -111,8 +132,13 @@ def group_size(cost: Cost, passes: int, support_x: Tasks, query_x: Tasks) -> flo
     return max(1, 1 // share) if share else math.inf
 
 
-def recomputed_steps(cost: Cost, steps: int, tasks: int) -> int:
-    """How many inner steps, from the first, keep only their weights for the backward pass."""
+def recomputed_spans(cost: Cost, steps: int, tasks: int, weight_bytes: int) -> list[range]:
+    """The runs of inner steps that keep only their first weights for the backward pass.
+
+    Each is one step, unless a task's `weight_bytes` are large beside a step's graph.
+    """
     if cost.stateful or cost.share * tasks * steps <= 1:
-        return 0
-    return max(0, steps - KEPT_STEPS)
+        return []
+    early = range(max(0, steps - KEPT_STEPS))
+    length = max(1, math.isqrt(len(early) * weight_bytes // cost.size))
+    return [early[first : first + length] for first in early[::length]]

@@ -65,6 +65,8 @@ class NetworkLearner(Learner[State], ABC):
         for name, net in self.named_children():
             if net.training:
                 self._hold(name, net)
+            else:  # put in evaluation mode as a whole, by the learner or for use alone
+                self._held[name] = [module for module in self._held.get(name, ()) if not module.training]
         super().train(mode)
         for module in (module for held in self._held.values() for module in held):
             module.training = False
@@ -101,6 +103,7 @@ class NetworkLearner(Learner[State], ABC):
         return self._costs.find(self, self._one_pass, support_x, support_y)
 
     def _one_pass(self, support_x: Tasks, support_y: Tasks) -> object:
+        """What `memory.Cost` is the cost of. It returns tensors that show what the networks computed."""
         return self.adapt(support_x, support_y)
 
     def _shared_networks(self) -> list[nn.Module]:

@@ -60,6 +60,11 @@ def test_recomputation_sees_the_same_dropout_and_modes(monkeypatch):
     assert_close(*with_and_without_budget(MAML(net, 4, 0.1), episodes(4, tasks=1), monkeypatch, lambda m: m.eval()))
 
 
+def test_recomputation_draws_the_same_from_a_modules_own_generator(monkeypatch):
+    net = Custom(lambda m, x: m.layer(x * torch.rand(4, generator=m.own)), layer=nn.Linear(4, 3), own=torch.Generator())
+    assert_close(*with_and_without_budget(MAML(net.double(), 4, 0.1), episodes(4, tasks=1), monkeypatch))
+
+
 def test_recomputation_keeps_its_backend_and_autocast_on_another_thread(no_budget):
     learner, batch, found = MAML(Residual(), 4), episodes(2, 8, 8, tasks=1, dtype=torch.float32), []
     with dk.use_backend("reference"), torch.autocast("cpu", torch.bfloat16):
@@ -108,6 +113,39 @@ def test_a_grouped_loss_can_be_differentiated_twice(no_budget):
         grads = torch.autograd.grad(loss.square(), list(net.parameters()), create_graph=True)
         results.append(with_gradients(sum(grad.square().sum() for grad in grads), net))
     assert_close(*results)
+
+
+def test_a_change_that_recomputation_would_see_is_noticed(no_budget):
+    settings = {"scale": 1}
+    net = Custom(lambda m, x: m.layer(x) * settings["scale"], layer=nn.Linear(4, 3)).double()
+    loss = MAML(net, 4).meta_loss(*episodes(4, tasks=1))
+    settings["scale"] = 2
+    with pytest.raises(RuntimeError, match="another loss when it was recomputed"):
+        loss.backward()
+
+
+def test_a_scaled_loss_keeps_float16_gradients_from_underflowing(no_budget):
+    net, batch = nn.Linear(4, 3), episodes(4, dtype=torch.float32)
+    learner, grads = MAML(net, loss=lambda y, target: 1e-8 * fn.cross_entropy(y.float(), target)), []
+    for enabled in (True, False):
+        with torch.autocast("cpu", torch.float16, enabled):
+            loss = learner.meta_loss(*batch)
+        grads.append(torch.autograd.grad(loss * 1e8, net.weight))
+    torch.testing.assert_close(*grads, rtol=0, atol=2e-3)
+
+
+def test_groups_share_what_was_derived_from_a_parameter(no_budget):
+    learner, batch = MAML(nn.Linear(4, 3).double(), 2), episodes(4)
+    learner.log_lr = nn.Parameter(torch.tensor(-2.0, dtype=torch.float64))
+    learner.lr = learner.log_lr.exp()
+    expected = plain_loss(learner.net, batch, 2, learner.log_lr.exp())
+    assert_close(with_gradients(learner.meta_loss(*batch), learner), with_gradients(expected, learner))
+
+
+def test_large_weights_are_not_kept_for_every_step(no_budget):
+    net = nn.Sequential(nn.Linear(4, 200), nn.Tanh(), nn.Linear(200, 200), nn.Tanh(), nn.Linear(200, 3))
+    assert_equals_the_loop(net, episodes(4, tasks=1), 12, 0.01)
+    assert peak(MAML(net, 64), episodes(4, tasks=1)) < 32 * sum(p.nbytes for p in net.parameters())
 
 
 def peak(learner, batch):

@@ -8,10 +8,11 @@ import torch.nn.functional as fn
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import dcn_kernels as dk
 from bench import networks
-from dcn_meta import MAML
+from dcn_meta import DCN, MAML
 from support.networks import Custom, Residual, episodes
-from support.plain_loop import assert_close, assert_equals_the_loop, plain_loss, with_gradients
+from support.plain_loop import assert_close, assert_equals_the_loop, plain_loss, task_of, with_gradients
 
 batched = pytest.mark.usefixtures("together")
 
@@ -439,3 +440,63 @@ def test_highers_meta_gradient():
                 inner.step(fn.cross_entropy(fast(x), y))
             losses.append(fn.cross_entropy(fast(queries), targets))
     assert_close(with_gradients(plain_loss(net, batch, 2, 0.05), net), with_gradients(torch.stack(losses).mean(), net))
+
+
+def remembering(m, x):
+    m.average = (m.average + x.mean(0)) / 2
+    return m.layer(x - m.average)
+
+
+def test_state_in_a_plain_attribute():
+    layer = nn.Linear(4, 3)
+    net, plain = (Custom(remembering, layer=layer, average=torch.zeros(4)) for _ in range(2))
+    assert_equals_the_loop(net, episodes(4, tasks=3), 3, plain_net=plain)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_view_of_four_dimensional_weights(hooked):
+    def run(m, x):
+        weight = m.conv.weight - m.conv.weight.view(3, -1).mean(1).view(3, 1, 1, 1)
+        return fn.conv2d(x + m.position.view(2, 3, 3), weight).flatten(1)
+
+    net = Custom(run, conv=nn.Conv2d(2, 3, 3, bias=False), position=parameter(1, 2, 3, 3))
+    if hooked:
+        net.register_forward_hook(lambda *_: None)
+    assert_equals_the_loop(net, episodes(2, 3, 3))
+
+
+def test_tensors_kept_in_containers_stay_usable():
+    def run(m, x):
+        mask = m.masks.setdefault(len(x), x.new_ones(len(x), len(x)).tril())
+        return m.layer(mask @ x)
+
+    def loss(output, target):
+        seen.append(output.detach())
+        return fn.cross_entropy(output, target)
+
+    net, batch, seen = Custom(run, layer=nn.Linear(4, 3), masks={}), episodes(4, tasks=3), []
+    assert_equals_the_loop(net, batch, loss=loss)
+    assert torch.cat([*seen, copy.deepcopy(net)(batch[0][0])]).isfinite().all()
+
+
+@batched
+def test_a_cache_for_evaluation_does_not_outlive_its_weights():
+    class Cached(nn.Linear):
+        def train(self, mode=True):
+            self.cache.clear()
+            return super().train(mode)
+
+        def forward(self, x):
+            return x @ (self.weight.T if self.training else self.cache.setdefault("weight", self.weight.T))
+
+    net, batch = Cached(4, 3).double(), episodes(4)[:3]
+    net.cache = {}
+    learner = MAML(net, 2, 0.1)
+    assert_close(learner(*batch), learner.eval()(*batch))
+
+
+def test_a_dcn_layer_in_a_transformer_layer():
+    net = dk.nn.to_dcn(Encoder(), "encoder.layers.0.linear1").double()
+    learner, batch = DCN(net).eval(), padded_sequences()
+    state = learner.adapt(*batch[:2])
+    assert_close(learner.module(state, 1)(**task_of(batch[2], 1)), learner.predict(state, batch[2])[1])

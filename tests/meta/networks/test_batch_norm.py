@@ -169,3 +169,30 @@ def test_what_a_norm_cannot_do_is_named():
         MAML(small(), batch_norm="task")
     with pytest.raises(ValueError, match="transductive=True means"):
         MAML(small(), batch_norm="running", transductive=True)
+
+
+def test_an_instance_norm_written_as_a_batch_of_one():
+    def run(m, x):
+        y = fn.batch_norm(m.conv(x).view(1, -1, 3, 3), None, None, training=True)
+        return m.head(y.view(len(x), -1))
+
+    net, batch = Custom(run, conv=nn.Conv2d(2, 4, 3), head=nn.Linear(36, 3)).double(), episodes(2, 5, 5)
+    assert_close(MAML(net, 2, 0.1).meta_loss(*batch), plain_loss(net, batch, 2, 0.1))
+
+
+@pytest.mark.parametrize("make", [small, lambda: Custom(functional, body=nn.Linear(4, 5), head=nn.Linear(5, 3))])
+@pytest.mark.parametrize("training", [True, False])
+def test_a_hook_changes_no_statistics(make, training):
+    learner, batch = ProtoNet(make().double()).train(training), episodes(4)[:3]
+    expected = learner(*batch)
+    learner.net.register_forward_hook(lambda *_: None)
+    assert_close(learner(*batch), expected)
+
+
+def test_norms_that_cannot_span_the_tasks_say_so():
+    net, batch = small().append(nn.BatchNorm1d(3, track_running_stats=False).double()), episodes(4)[:3]
+    expected = ProtoNet(net, batch_norm="support")(*batch)
+    net.register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match=r"it has hooks.*batch_norm='support'"):
+        ProtoNet(net)(*batch)
+    assert_close(ProtoNet(net, batch_norm="support")(*batch), expected)

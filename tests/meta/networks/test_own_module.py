@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -239,3 +240,17 @@ def test_a_tensor_can_have_a_rate_of_its_own(rates):
     torch.testing.assert_close(own["0.bias"] - net[0].bias, 3 * (usual["0.bias"] - net[0].bias))
     with pytest.raises(ValueError, match="'bias', which is not adapted"):
         MAML(net, own_lr={"bias": 0.3})
+
+
+@every_holder
+def test_a_part_of_an_evaluating_network_can_be_set_to_train(make):
+    learner = make(net := with_dropout().eval())
+    net[1].train()
+    assert [is_random(learner.train(mode)) for mode in (True, False, True)] == [True, False, True]
+
+
+def test_a_loss_whose_weights_are_its_own():
+    def loss(output, target, weights):
+        return fn.cross_entropy(output, target, weights)
+
+    assert_equals_the_loop(nn.Linear(4, 3), episodes(4), loss=partial(loss, weights=torch.rand(3).double()))
