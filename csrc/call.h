@@ -30,6 +30,8 @@ struct Call {
 
 // Each is a function `void name(const Call&)` in csrc/name.cpp, built once in each instruction set's namespace.
 #define DCN_FOR_EACH_OP(X) \
+  X(activation)            \
+  X(attention)             \
   X(capsule_route)         \
   X(conv_relu_pool)        \
   X(decoder_mix)           \
@@ -37,6 +39,7 @@ struct Call {
   X(grouped_linear)        \
   X(patch_moments)         \
   X(task_conv2d)           \
+  X(task_layer_norm)       \
   X(task_norm)             \
   X(tile_norm)
 

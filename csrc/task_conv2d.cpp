@@ -1,6 +1,7 @@
 // x [T, N, H, W, C], weight [T, kh, kw, O, C], bias [T, O] -> [T, N, H', W', O].
 // It is bilinear, so three contractions give every order. Each runs on `Direct` or on `Winograd`, which share an
-// interface.
+// interface, or on `Linear` if the filters are 1x1.
+#include "common/linear.h"
 #include "common/winograd.h"
 
 namespace dcn::DCN_ISA {
@@ -114,14 +115,33 @@ class TaskConv2d {
   template <class F>
   void for_panels(Int depth, Int outputs, const Team& all, F body) const {
     Scratch<S> panel(depth * padded<S>(least(outputs, kPanel)));
+    const Int panels = ceil_div(outputs, kPanel), units = T * panels;
+    const auto run = [&](Int t, const Team& team, Int index) {
+      body(t, team, index * kPanel, least(kPanel, outputs - index * kPanel), panel.data());
+    };
+    if (T % all.size && units % all.size == 0 && outputs % kPanel == 0)  // or threads would prepare the same filters
+      return all.for_tasks(units, [&](Int unit, const Team& team) { run(unit / panels, team, unit % panels); });
     all.for_tasks(T, [&](Int t, const Team& team) {
-      for (Int first = 0; first < outputs; first += kPanel)
-        body(t, team, first, least(kPanel, outputs - first), panel.data());
+      for (Int index = 0; index < panels; ++index) run(t, team, index);
     });
+  }
+
+  bool is_linear() const { return y.pointwise() && x.pointwise(); }
+
+  // Calls body(linear, t, team) for each task.
+  template <class F>
+  void for_linear(const Team& all, F body) const {
+    const Linear<S> linear(pixels(), C, O);
+    all.for_tasks(T, [&](Int t, const Team& team) { body(linear, t, team); });
   }
 
   void forward(const Tensor& images, const Tensor& weight, const Tensor& bias, bool add, const Team& all) const {
     if (few_products()) return forward_by_dots(images, weight, bias, add, all);
+    if (is_linear())
+      return for_linear(all, [&](const Linear<S>& linear, Int t, const Team& team) {
+        const auto start = add ? Start<S>::adding(true) : Start<S>::by_column(at<S>(bias, t));
+        linear.forward(at<S>(images, t), at<S>(weight, t), at<S>(call.output, t), start, team);
+      });
     with_method(y, x, C, O, all, [&](auto&& method) {
       const S* packed = nullptr;  // filters that the tasks share are packed once
       for_panels(taps * C, O, all, [&](Int t, const Team& team, Int first, Int width, S* panel) {
@@ -138,7 +158,7 @@ class TaskConv2d {
   // Whether it is a linear map with so few rows or outputs that packing its weights would take longer than using them.
   bool few_products() const {
     const double dots = 1.0 * pixels() * O * (vectors<S>(C) + 10);
-    return y.pointwise() && x.pointwise() && dots < (pixels() + 10.0) * C * vectors<S>(O) + 300;
+    return is_linear() && dots < (pixels() + 10.0) * C * vectors<S>(O) + 300;
   }
 
   void forward_by_dots(const Tensor& images, const Tensor& weight, const Tensor& bias, bool add,
@@ -164,6 +184,10 @@ class TaskConv2d {
   }
 
   void input_grad(const Tensor& weight, const Team& all) const {
+    if (is_linear())
+      return for_linear(all, [&](const Linear<S>& linear, Int t, const Team& team) {
+        linear.input_grad(at<S>(call.grad, t), at<S>(weight, t), at<S>(call.input_grads[kX], t), team);
+      });
     if (y.step > 1 || x.step > 1) {
       for (Int i = 0; i < least(y.step, y.size); ++i)
         for (Int j = 0; j < least(x.step, x.size); ++j) strided_input_grad(weight, Phase(y, i), Phase(x, j), all);
@@ -209,6 +233,10 @@ class TaskConv2d {
   }
 
   void weight_grad(const Tensor& images, const Team& all) const {
+    if (is_linear() && (C >= kLanes<S> || O < kLanes<S>))  // or the inputs would fill the vectors badly
+      return for_linear(all, [&](const Linear<S>& linear, Int t, const Team& team) {
+        linear.weight_grad(at<S>(call.grad, t), at<S>(images, t), at<S>(call.input_grads[kWeight], t), team);
+      });
     with_method(y, x, C, O, all, [&](auto&& method) {
       for_panels(taps * C, O, all, [&](Int t, const Team& team, Int first, Int width, S* panel) {
         method.filter_grad(at<S>(images, t), at<S>(call.grad, t, first), O, width, panel, team);

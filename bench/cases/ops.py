@@ -77,6 +77,18 @@ def patch_moments(tasks: int, samples: int, channels: int, side: int, kernel: in
     return Problem(moments, ())
 
 
+def activation(tasks: int, rows: int, width: int) -> Problem:
+    return _of(partial(dk.activation, function="gelu"), leaf(tasks, rows, width))
+
+
+def task_layer_norm(tasks: int, rows: int, width: int) -> Problem:
+    return _of(dk.task_layer_norm, leaf(tasks, rows, width), leaf(tasks, width), leaf(tasks, width))
+
+
+def attention(batch: int, heads: int, length: int, width: int) -> Problem:
+    return _of(partial(dk.attention, is_causal=True), *(leaf(batch, heads, length, width) for _ in range(3)))
+
+
 def _conv_products(tasks: int, samples: int, channels: int, side: int, kernel: int, outputs: int) -> int:
     return tasks * samples * channels * side**2 * kernel**2 * outputs
 

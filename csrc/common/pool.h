@@ -44,11 +44,17 @@ DCN_INLINE void pool_shares(Pool pool, const Activated<N> (&inputs)[4], V (&shar
   }
 }
 
-// A sum, even for the maximum, so that a NaN among the inputs is not lost.
-template <class N, class V>
+// A sum, even for the maximum, so that a NaN among the inputs is not lost. With `kUnbounded` an input may be minus
+// infinity, which a share of zero would turn into NaN.
+template <bool kUnbounded = false, class N, class V>
 DCN_INLINE N pooled(const Activated<N> (&inputs)[4], const V (&shares)[4]) {
-  return (inputs[0].output * shares[0] + inputs[1].output * shares[1]) +
-         (inputs[2].output * shares[2] + inputs[3].output * shares[3]);
+  const auto part = [&](int i) DCN_LAMBDA {
+    const N product = inputs[i].output * shares[i];
+    if constexpr (!kUnbounded) return product;
+    const V y = value(inputs[i].output);
+    return linear(product, [&](V each) DCN_LAMBDA { return (shares[i] == 0) & (y == y) ? V{} : each; });
+  };
+  return (part(0) + part(1)) + (part(2) + part(3));
 }
 
 // The windows of a height x width map, which cover all of it.

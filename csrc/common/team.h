@@ -13,10 +13,27 @@ struct Range {
   Int begin, end;
 };
 
+// A thread's way through the barriers of a parallel region. One that runs out of memory goes to one more barrier, and
+// the others leave there too, so that none waits for ever.
+struct Barriers {
+  static constexpr Int kNever = Int{1} << 62;
+  struct Abandoned {};
+
+  Int* failed_at;  // how many barriers a thread had passed when it failed
+  Int passed = 0;
+
+  void wait() {
+#ifdef _OPENMP
+#pragma omp barrier
+#endif
+    if (__atomic_load_n(failed_at, __ATOMIC_RELAXED) < ++passed) throw Abandoned{};
+  }
+};
+
 // The threads that work on one thing. Each runs the same code, and all make the same calls of `sum`.
 struct Team {
   Int rank, size;
-  bool waits;    // whether any team of the parallel region has several threads, since a barrier stops them all
+  Barriers* barriers;  // null unless some team of the parallel region has several threads: a barrier stops them all
   void** slots;  // one for each member
 
   bool leads() const { return rank == 0; }
@@ -27,9 +44,9 @@ struct Team {
   // Replaces every member's `data` by the sum of them all.
   template <class T>
   void sum(T* data, Int n) const {
-    if (!waits) return;
+    if (!barriers) return;
     slots[rank] = data;
-    barrier();
+    barriers->wait();
     const Range mine = share(n);
     T* first = static_cast<T*>(slots[0]);
     for (Int member = 1; member < size; ++member) {
@@ -40,27 +57,20 @@ struct Team {
       T* other = static_cast<T*>(slots[member]);
       for (Int i = mine.begin; i < mine.end; ++i) other[i] = first[i];
     }
-    barrier();
+    barriers->wait();
   }
 
   // Calls body(t, team) for each task: on one thread if there are tasks enough, else on a share of the threads.
   template <class F>
   void for_tasks(Int tasks, F body) const {
     Range mine = share(tasks);
-    Team part{0, 1, false, nullptr};
+    Team part{0, 1, nullptr, nullptr};
     if (tasks < size) {
       const Int t = rank * tasks / size, first = ceil_div(t * size, tasks), end = ceil_div((t + 1) * size, tasks);
       mine = {t, t + 1};
-      part = {rank - first, end - first, true, slots + first};
+      part = {rank - first, end - first, barriers, slots + first};
     }
     for (Int t = mine.begin; t < mine.end; ++t) body(t, part);
-  }
-
- private:
-  static void barrier() {
-#ifdef _OPENMP
-#pragma omp barrier
-#endif
   }
 };
 
@@ -70,12 +80,17 @@ template <class F>
 void parallel(const Call& call, double work, F body) {
   const int threads = work > 2e4 ? call.threads : 1;
   Scratch<void*> slots(threads);
-  bool out_of_memory = false;
+  Int failed_at = Barriers::kNever;
   const auto member = [&](Int rank, Int size) __attribute__((noinline)) {
+    Barriers barriers{&failed_at};
     try {
-      body(Team{rank, size, size > 1, slots});
-    } catch (const std::bad_alloc&) {
-      __atomic_store_n(&out_of_memory, true, __ATOMIC_RELAXED);
+      try {
+        body(Team{rank, size, size > 1 ? &barriers : nullptr, slots});
+      } catch (const std::bad_alloc&) {
+        __atomic_store_n(&failed_at, barriers.passed, __ATOMIC_RELAXED);
+      }
+      if (size > 1) barriers.wait();
+    } catch (const Barriers::Abandoned&) {
     }
   };
 #ifdef _OPENMP
@@ -85,7 +100,7 @@ void parallel(const Call& call, double work, F body) {
   } else
 #endif
     member(0, 1);
-  if (out_of_memory) throw std::bad_alloc();
+  if (failed_at != Barriers::kNever) throw std::bad_alloc();
 }
 
 // Defines an op's entry point from `run<S>(call)`.

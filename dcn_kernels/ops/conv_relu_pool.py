@@ -30,9 +30,9 @@ def _moments_shape(x: Tensor, *window: int) -> Shape:
 
 
 OP = Op(
-    reference.conv_relu_pool, (True, True, True), _shape, couples=((), (), ()), constant_input=True, low_precision=True
+    reference.conv_relu_pool, (True, True, True), _shape, couples=((), (), ()), constant_input=0, low_precision=True
 )
-MOMENTS_OP = Op(moments_reference.patch_moments, (True,), _moments_shape, constant_input=True)
+MOMENTS_OP = Op(moments_reference.patch_moments, (True,), _moments_shape, constant_input=0)
 
 
 def _check_images(x: Tensor, geometry: Shape) -> None:

@@ -34,7 +34,7 @@ def run(op: Op, options: Options, **named: Tensor | None) -> tuple[Tensor, Any]:
 def _run(op: Op, options: Options, inputs: list[Any]) -> tuple[Tensor, Any]:
     first = inputs[0]
     backend, compiling = backends.choose(first), torch.compiler.is_compiling()
-    if _needs_reference(op, first, compiling):
+    if _needs_reference(op, inputs, compiling):
         backend = "reference"
     if first.shape[0] == 0:
         output, saved = op.allocate(inputs, options)
@@ -55,9 +55,10 @@ def _run(op: Op, options: Options, inputs: list[Any]) -> tuple[Tensor, Any]:
     return autograd.apply(autograd.Forward, autograd.Plan(op, backend, options), *inputs)
 
 
-def _needs_reference(op: Op, first: Tensor, compiling: bool) -> bool:
+def _needs_reference(op: Op, inputs: list[Any], compiling: bool) -> bool:
     """Whether something is asked of the op that its kernels cannot give."""
-    if op.constant_input and (internals.transforms_active() or (first.requires_grad and torch.is_grad_enabled())):
+    constant = None if op.constant_input is None else inputs[op.constant_input]
+    if constant is not None and (internals.transforms_active() or (constant.requires_grad and torch.is_grad_enabled())):
         return True
     if compiling:  # a custom op would fail under a transform, and tie an exported program to this package
         return internals.transformed() or torch.compiler.is_exporting()

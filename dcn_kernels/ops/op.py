@@ -69,8 +69,10 @@ class Op:
     """The shape of what the forward pass keeps for the derivatives, if anything."""
     couples: tuple[tuple[int, ...], ...] | None = None
     """For each input, the inputs with which its mixed second derivative can be non-zero. None means all."""
-    constant_input: bool = False
-    """Whether its kernels give the first input no gradient. The reference runs if that needs one."""
+    is_flat: Callable[..., bool] | None = None
+    """Whether, with these options, all its second derivatives are zero."""
+    constant_input: int | None = None
+    """The input, if any, to which its kernels give no gradient. The reference runs if that needs one."""
     low_precision: bool = False
     """Whether autocast runs it in half precision, as it does matrix products."""
 
@@ -119,6 +121,8 @@ class Op:
         needs = list(needs)
         for index, others in enumerate(self.couples or ()):
             needs[index] = needs[index] and any(tangents[other] is not None for other in others)
+        if self.is_flat and self.is_flat(*options):
+            needs[:-1] = [False] * len(inputs)
         *grads, output = results = _allocate([*inputs, grad], needs)
         if any(needs):
             read = self._dense(inputs), _dense(saved, False), output, _dense(grad, True), grads, self._dense(tangents)

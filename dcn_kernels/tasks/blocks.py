@@ -1,4 +1,4 @@
-"""Convolutions and batch norms, as a network calls them, on the kernels."""
+"""Ops that others can be fused into, as a network calls them, and how they run on the kernels."""
 
 from __future__ import annotations
 
@@ -137,6 +137,20 @@ class Normed(NamedTuple):
         if conv_bias is not None:
             shift = torch.addcmul(shift, conv_bias, scale)
         return conv_relu_pool(images, filters * scale[:, :, None, None, None], shift, *window, pool=self.pool), moments
+
+
+class Scaled(NamedTuple):
+    """A tensor times a number."""
+
+    x: Tensor
+    factor: float
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.x.shape)
+
+    def compute(self, axis: TaskAxis, ledger: NormLedger) -> Tensor:
+        return axis.take(self.x) * self.factor
 
 
 def _one(x: Any) -> Any:

@@ -19,9 +19,10 @@ from dcn_kernels.ops.task_norm import task_norm
 from dcn_kernels.tasks import trees, written_out
 from dcn_kernels.tasks.axis import TaskAxis, Unbatchable, Unfusable
 from dcn_kernels.tasks.blocks import Conv, Normed
+from dcn_kernels.tasks.fusing_routes import FUSING_ROUTES, NORM_FUNCTIONS
 from dcn_kernels.tasks.norms import NormLedger
 from dcn_kernels.tasks.pending import METADATA, Block, Pending, modes, resolved
-from dcn_kernels.tasks.routes import FUSING_ROUTES, NORM_FUNCTIONS, ROUTES
+from dcn_kernels.tasks.routes import ROUTES
 
 # Whether these share memory with their input depends on its layout.
 _RESHAPES = {
@@ -57,14 +58,12 @@ class Router(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.axis, self.ledger, self.has_weights, self._weights = axis, ledger, bool(weights), weights
-        self._fuse, self._inputs, self._own_tensors = fuse, inputs, own_tensors
+        self.fuses, self._inputs, self._own_tensors = fuse, inputs, own_tensors
         self._relaid = fuse and (any(x.dim() == 5 for x in weights) or not all(x.is_contiguous() for x in inputs))
         self._aliased: weakref.WeakSet[Any] = weakref.WeakSet()
         self._pending: list[weakref.ref[Pending]] = []
         self._results: list[weakref.ref[Tensor]] = []
         self._hooks, self._grad_enabled = internals.saved_tensor_hooks(), torch.is_grad_enabled()
-        with axis.outside():
-            self._differentiates = internals.transformed()
         self.error: Exception | None = None
         """What a torch function raised. The network may have caught it, and gone on differently from a loop."""
 
@@ -105,7 +104,7 @@ class Router(TorchFunctionMode):
 
     def _route(self, func: Any, has_pending: bool, args: Any, kwargs: dict[str, Any]) -> Any:
         innermost = self.axis.is_innermost()
-        if (route := FUSING_ROUTES.get(func)) and (func in NORM_FUNCTIONS or (has_pending and innermost)):
+        if (route := FUSING_ROUTES.get(func)) and (innermost or func in NORM_FUNCTIONS):
             result = route(self, *args[:1], *resolved(args[1:]), **resolved(kwargs))
             if result is not NotImplemented:
                 return result
@@ -120,7 +119,7 @@ class Router(TorchFunctionMode):
         if func is fn.scaled_dot_product_attention:  # the other backends have no second derivative
             with sdpa_kernel(SDPBackend.MATH):
                 return func(*args, **kwargs)
-        if func is fn.layer_norm and (self._differentiates or not innermost):
+        if func is fn.layer_norm and not innermost:
             return written_out.layer_norm(*args, **kwargs)
         if plain := written_out.WRITTEN_OUT.get(func):
             with self:
@@ -134,8 +133,8 @@ class Router(TorchFunctionMode):
             return func(*args)
         with axis.outside():
             y = batched(*map(axis.take, args[:count]), *args[count:])
-            self._relaid |= self._fuse and not y.is_contiguous()
-            return axis.give(y if self._fuse else y.contiguous())
+            self._relaid |= self.fuses and not y.is_contiguous()
+            return axis.give(y if self.fuses else y.contiguous())
 
     # Layouts and writes.
 
@@ -153,7 +152,7 @@ class Router(TorchFunctionMode):
 
     def watch_alias(self, x: Tensor, y: Tensor) -> Tensor:
         """Notes that a loop may differ on whether `x` and `y` share memory, and returns `y`."""
-        if self._fuse:
+        if self.fuses:
             self._aliased.update(memory for memory in map(internals.storage, (x, y)) if memory is not None)
         return y
 
@@ -163,7 +162,7 @@ class Router(TorchFunctionMode):
             memory = internals.storage(x)
             if memory in self._own_memory:
                 raise Unbatchable("it writes to its own parameters or buffers")
-            if self._fuse and (memory in self._aliased or any(memory is internals.storage(y) for y in self._inputs)):
+            if self.fuses and (memory in self._aliased or any(memory is internals.storage(y) for y in self._inputs)):
                 raise Unfusable("it writes to its input, or to a reshaped image")
             self._resolve_pending()
 
@@ -173,7 +172,6 @@ class Router(TorchFunctionMode):
 
     def takes_derivatives(self) -> None:
         """The network is about to call autograd, which must work even in a pass that keeps no graph."""
-        self._differentiates = True
         if not self._grad_enabled:
             torch.set_grad_enabled(True)
 
@@ -184,12 +182,12 @@ class Router(TorchFunctionMode):
             raise Unfusable("a result was still pending when the network entered a transform, or returned")
         with self.axis.outside():
             y = block.compute(self.axis, self.ledger)
-            self._relaid |= self._fuse and y.dim() > 3
-            return self.axis.give(y if self._fuse else y.contiguous())
+            self._relaid |= self.fuses and not y.is_contiguous()
+            return self.axis.give(y if self.fuses else y.contiguous())
 
     def defer(self, block: Block) -> Tensor:
         """The result of `block`, pending if more can be fused into it."""
-        if not self._fuse:
+        if not self.fuses:
             return self.compute(block)
         conv = block if isinstance(block, Conv) else block.x
         x = conv.x if isinstance(conv, Conv) else conv

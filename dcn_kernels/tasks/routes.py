@@ -5,6 +5,7 @@ A route takes the router and then the function's own arguments. It returns `NotI
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,13 +14,13 @@ import torch
 import torch.nn.functional as fn
 from torch import Tensor
 
-from dcn_kernels.nn.norm import BatchNorm, normalize
-from dcn_kernels.ops.checks import Pool, pair
+from dcn_kernels.ops.attention import attention
+from dcn_kernels.ops.checks import pair
 from dcn_kernels.ops.task_conv2d import task_linear
-from dcn_kernels.ops.task_norm import Activation
+from dcn_kernels.ops.task_layer_norm import task_layer_norm
 from dcn_kernels.tasks.axis import Unbatchable
-from dcn_kernels.tasks.blocks import Conv, Normed
-from dcn_kernels.tasks.pending import resolved
+from dcn_kernels.tasks.blocks import Conv
+from dcn_kernels.tasks.pending import modes, resolved
 
 if TYPE_CHECKING:
     from dcn_kernels.tasks.router import Router
@@ -56,13 +57,13 @@ def _conv2d(
 ) -> Any:
     if not _suits_kernels(input, weight) or (input.dim(), weight.dim()) != (4, 4):
         return NotImplemented
-    stride, dilation = _pair(stride), _pair(dilation)
+    stride, dilation = as_pair(stride), as_pair(dilation)
     if isinstance(padding, str):
         spans = [d * (k - 1) if padding == "same" else 0 for d, k in zip(dilation, weight.shape[2:], strict=True)]
         if any(span % 2 for span in spans) or (padding == "same" and stride != (1, 1)):
             return NotImplemented
         padding = [span // 2 for span in spans]
-    conv, axis = Conv(input, weight, bias, stride, _pair(padding), dilation, groups), router.axis
+    conv, axis = Conv(input, weight, bias, stride, as_pair(padding), dilation, groups), router.axis
     if input.shape[1] != weight.shape[1] * groups or min(conv.shape) < 1:
         return NotImplemented
     if not axis.is_batched:
@@ -84,14 +85,76 @@ def _conv1d(
 ) -> Any:
     if not router.axis.varies(weight) or (input.dim(), weight.dim()) != (3, 3):
         return NotImplemented
-    padding = padding if isinstance(padding, str) else (0, _pair(padding)[0])
-    window = (1, _pair(stride)[0]), padding, (1, _pair(dilation)[0])
+    padding = padding if isinstance(padding, str) else (0, as_pair(padding)[0])
+    window = (1, as_pair(stride)[0]), padding, (1, as_pair(dilation)[0])
     y = _conv2d(router, input.unsqueeze(2), weight.unsqueeze(2), bias, *window, groups)
     return y if y is NotImplemented else resolved(y).squeeze(2)
 
 
-def _pair(value: Any) -> tuple[int, int]:
+def as_pair(value: Any) -> tuple[int, int]:
     return pair("a window", value[0] if isinstance(value, tuple | list) and len(value) == 1 else value, 0)
+
+
+def _layer_norm(
+    router: Router,
+    input: Tensor,
+    normalized_shape: Any,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    rms: bool = False,
+) -> Any:
+    shape, axis = tuple(normalized_shape), router.axis
+    affine = [x for x in (weight, bias) if x is not None]
+    if not shape or input.shape[-len(shape) :] != shape or any(x.shape != shape for x in affine):
+        return NotImplemented
+    autocast = modes(input)[1]
+    if not _suits_kernels(input, input) or not (autocast or all(x.dtype == input.dtype for x in affine)):
+        return NotImplemented
+    if axis.is_batched and not axis.varies(input, weight, bias):
+        return NotImplemented
+    with axis.outside():
+        x, size, own = axis.take(input), math.prod(shape), axis.varies(weight, bias)
+        x = x.float() if autocast and x.is_cuda and x.element_size() < 4 else x  # as torch's autocast does
+        weight, bias = (w if w is None else (axis.take(w) if own else w).reshape(-1, size) for w in (weight, bias))
+        y = task_layer_norm(x.reshape(len(x) if own else 1, -1, size), weight, bias, eps, rms=rms)
+        return axis.give(y.view(x.shape))
+
+
+def _rms_norm(
+    router: Router, input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None
+) -> Any:
+    if eps is None and input.dtype not in (torch.float32, torch.float64):
+        return NotImplemented
+    return _layer_norm(
+        router, input, normalized_shape, weight, None, torch.finfo(input.dtype).eps if eps is None else eps, True
+    )
+
+
+def _attention(
+    router: Router,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    *args: Any,
+    **options: Any,
+) -> Any:
+    axis, tensors = router.axis, (query, key, value, attn_mask)
+    rank = max(3, *(x.dim() for x in tensors if x is not None))
+    if not all(_suits_kernels(x, x) for x in tensors[:3]) or rank != max(query.dim(), key.dim(), value.dim()):
+        return NotImplemented
+    if not axis.is_batched:
+        return attention(*tensors, *args, **options)
+    with axis.outside():
+        q, k, v, mask = (x if x is None else _with_rank(axis.take(x), rank) for x in tensors)
+        mask = mask if axis.varies(attn_mask) else attn_mask
+        return axis.give(attention(q, k, v, mask, *args, **options))
+
+
+def _with_rank(x: Tensor, rank: int) -> Tensor:
+    """`[T, ...]` with `rank` axes after the tasks'."""
+    return x if x.dim() > rank else _with_rank(x.unsqueeze(1), rank)
 
 
 def _embedding(router: Router, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Any:
@@ -170,6 +233,9 @@ ROUTES: dict[Any, Callable[..., Any]] = {
     fn.linear: _linear,
     fn.conv1d: _conv1d,
     fn.conv2d: _conv2d,
+    fn.layer_norm: _layer_norm,
+    fn.rms_norm: _rms_norm,
+    fn.scaled_dot_product_attention: _attention,
     fn.embedding: _embedding,
     Tensor.contiguous: _contiguous,
     Tensor.requires_grad_: _set_requires_grad,
@@ -178,102 +244,3 @@ ROUTES: dict[Any, Callable[..., Any]] = {
     torch.autograd.grad: _grad,
     **{read: partial(_agreed_value, read) for read in _READS},
 }
-
-
-# The routes that fuse. Their first argument may be pending.
-
-
-def _batch_norm(
-    router: Router,
-    input: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Any:
-    sizes = {x.numel() for x in (running_mean, running_var, weight, bias) if x is not None}
-    if input.dim() < 2 or not input.numel() or sizes - {input.shape[1]}:
-        return NotImplemented
-    running = None if running_mean is None or running_var is None else (running_mean, running_var)
-    call = router.ledger.call(input, running, training, momentum)
-    if (
-        call.given is None
-        and input.numel() == input.shape[1]
-        and not (router.ledger.spans_tasks and router.axis.size > 1)
-    ):
-        raise ValueError(f"batch norm {call.key!r} needs more than one value per channel from a task, but got one")
-    return router.normalize(Normed(input, weight, bias, eps, call))
-
-
-def _normalize(router: Router, x: Tensor, norm: BatchNorm) -> Any:
-    call = router.ledger.call(x, norm.running, norm.training, norm.momentum)
-    return router.normalize(Normed(x, norm.weight, norm.bias, norm.eps, call, norm.activation, norm.pool))
-
-
-def _activate(activation: Activation, router: Router, input: Tensor, inplace: bool = False) -> Any:
-    block = router.open_block(input)
-    if not isinstance(block, Normed) or block.activation or block.pool == "mean":  # it commutes with a maximum only
-        return NotImplemented
-    return router.extend(input, block._replace(activation=activation), inplace)
-
-
-def _elu(router: Router, input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Any:
-    return _activate("elu", router, input, inplace) if alpha == 1 else NotImplemented
-
-
-def _pool(router: Router, input: Tensor, pool: Pool, kernel_size: Any, stride: Any, padding: Any) -> Any:
-    block = router.open_block(input)
-    if not isinstance(block, Normed) or block.pool or input.dim() != 4 or min(input.shape[2:]) < 2:
-        return NotImplemented
-    if (_pair(kernel_size), _pair(stride or kernel_size), _pair(padding)) != ((2, 2), (2, 2), (0, 0)):
-        return NotImplemented
-    return router.extend(input, block._replace(pool=pool), False)
-
-
-def _max_pool(
-    router: Router,
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    if return_indices or _pair(dilation) != (1, 1):
-        return NotImplemented
-    return _pool(router, input, "max_ceil" if ceil_mode else "max", kernel_size, stride, padding)
-
-
-def _mean_pool(
-    router: Router,
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Any:
-    return (
-        NotImplemented if ceil_mode or divisor_override else _pool(router, input, "mean", kernel_size, stride, padding)
-    )
-
-
-FUSING_ROUTES: dict[Any, Callable[..., Any]] = {
-    fn.batch_norm: _batch_norm,
-    torch.batch_norm: lambda router, x, weight, bias, mean, variance, *options: _batch_norm(
-        router, x, mean, variance, weight, bias, *options[:3]
-    ),
-    normalize: _normalize,
-    **dict.fromkeys((fn.relu, torch.relu, Tensor.relu), partial(_activate, "relu")),
-    **dict.fromkeys((torch.relu_, Tensor.relu_), partial(_activate, "relu", inplace=True)),
-    fn.elu: _elu,
-    fn.max_pool2d: _max_pool,
-    torch.max_pool2d: _max_pool,
-    fn.avg_pool2d: _mean_pool,
-}
-NORM_FUNCTIONS = (fn.batch_norm, torch.batch_norm, normalize)

@@ -107,6 +107,34 @@ def conv_relu_pool(rng, sizes, randn):
     return Case(function, [randn(tasks, outputs, channels, *kernel), randn(tasks, outputs)])
 
 
+FUNCTIONS = ("relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "tanh", "sigmoid", "sin")
+
+
+def activation(rng, sizes, randn):
+    options = {"function": rng.choice(FUNCTIONS), "scale": rng.choice((1.0, 1.0, -2.5)), "negative_slope": 0.2}
+    return Case(partial(dk.activation, **options), [2 * randn(*(rng.choice(sizes) for _ in range(rng.randint(1, 3))))])
+
+
+def task_layer_norm(rng, sizes, randn):
+    tasks, rows, width = rng.choice(SMALL[:3]), rng.choice(sizes), 2 + rng.choice(sizes)
+    inputs = [randn(tasks, rows, width) + 1, randn(tasks, width), randn(tasks, width)]
+    return Case(partial(dk.task_layer_norm, rms=rng.random() < 0.3), inputs[: rng.choice((1, 2, 3, 3))])
+
+
+def attention(rng, sizes, randn):
+    batch, groups, sharing = (rng.choice(SMALL[:2]) for _ in range(3))
+    queries, keys, width, value_width = (rng.choice(sizes) for _ in range(4))
+    shape = [rng.choice((1, size)) for size in (batch, groups * sharing, queries)]
+    mask = rng.choice((None, None, randn(*shape, keys), randn(*shape, keys) > -0.5))
+    options = {"is_causal": rng.random() < 0.4, "scale": rng.choice((None, 0.3)), "enable_gqa": True}
+
+    def function(query, key, value):
+        return dk.attention(query, key, value, None if mask is None else mask.to(query.device), **options)
+
+    query = randn(batch, groups * sharing, queries, width)
+    return Case(function, [query, randn(batch, groups, keys, width), randn(batch, groups, keys, value_width)])
+
+
 MAKERS = {
     maker.__name__: maker
     for maker in (
@@ -119,6 +147,9 @@ MAKERS = {
         task_norm,
         tile_norm,
         conv_relu_pool,
+        activation,
+        task_layer_norm,
+        attention,
     )
 }
 

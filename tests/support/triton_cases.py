@@ -20,7 +20,7 @@ def backend_modules():
     ]
 
 
-def random_case(function, *shapes, **options):
+def random_case(function, /, *shapes, **options):
     inputs = [torch.randn(shape, dtype=torch.float64) for shape in shapes]
     return Case(partial(function, **options), inputs)
 
@@ -53,7 +53,21 @@ def mix_case(tasks, positions, groups, width, matrices, heads):
     return random_case(dk.decoder_mix, *shapes)
 
 
+def attention_case(query, keys, value_width, masked=False, **options):
+    mask = torch.rand(query[0], 1, 1, keys[1]) > 0.2 if masked else None
+
+    def function(*tensors):
+        return dk.attention(*tensors, mask.to(tensors[0].device) if masked else None, enable_gqa=True, **options)
+
+    return random_case(function, query, (query[0], *keys, query[3]), (query[0], *keys, value_width))
+
+
 MODELS = {
+    "activation gelu": lambda: random_case(dk.activation, (8, 128, 512), function="gelu"),
+    "activation sine": lambda: random_case(dk.activation, (8, 128, 128), function="sin", scale=30),
+    "task_layer_norm transformer": lambda: random_case(dk.task_layer_norm, (4, 512, 128), (4, 128), (4, 128)),
+    "attention causal": lambda: attention_case((4, 4, 128, 32), (4, 128), 32, is_causal=True),
+    "attention masked": lambda: attention_case((2, 4, 77, 128), (2, 90), 128, masked=True),
     "grouped_linear dcn4": lambda: random_case(dk.grouped_linear, (32, 18, 32, 32), (2, 16, 32)),
     "decoder_mix dcn4": lambda: mix_case(32, 9, 64, 16, 64, 16),
     "decoder_mix miniimagenet": lambda: mix_case(8, 9, 96, 64, 96, 16),

@@ -31,6 +31,9 @@ def arguments(name, tasks=2):
         "task_norm": {"x": images, "weight": randn(tasks, 3), "bias": randn(tasks, 3)},
         "tile_norm": {"tiles": randn(tasks, 3, 4, 4), "gain": randn(3), "shift": randn(3)},
         "conv_relu_pool": {"x": images, **filters},
+        "activation": {"x": randn(tasks, 7), "function": "gelu"},
+        "task_layer_norm": {"x": randn(tasks, 2, 9), "weight": randn(tasks, 9), "bias": randn(tasks, 9)},
+        "attention": {name: randn(tasks, 2, 3, 4) for name in ("query", "key", "value")},
     }[name]
 
 
@@ -130,9 +133,9 @@ def test_zero_tasks(name, backend):
 def test_a_bad_argument_is_named(name):
     good = arguments(name)
     for index, (key, x) in enumerate(tensors(good).items()):
-        bad = [x.tolist(), x.long(), x.sum(), x[..., :0], x.to_sparse()]
+        bad = [x.tolist(), x.long(), x.to_sparse(), *([] if name == "activation" else [x.sum(), x[..., :0]])]
         if index:
-            bad += [x.double(), x.to("meta"), x[None]]
+            bad += [x.double(), x.to("meta"), torch.cat((x, x)) if name == "attention" else x[None]]
         for value in bad:
             with pytest.raises((TypeError, ValueError), match=key):
                 call(name, **good | {key: value})

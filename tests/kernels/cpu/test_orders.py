@@ -110,6 +110,14 @@ def large_case(name, tasks):
             lambda *tensors: dk.task_norm(*tensors, samples=2, activation="relu", pool="max")[0],
             [randn(tasks, 3, 19, 37, 21), randn(tasks, 19), randn(tasks, 19)],
         ),
+        "activation": lambda: (lambda x: dk.activation(x, "gelu"), [randn(tasks, 77, 201)]),
+        "task_layer_norm": lambda: (dk.task_layer_norm, [randn(tasks, 301, 83), randn(tasks, 83), randn(tasks, 83)]),
+        "attention": lambda: (
+            lambda *tensors: dk.attention(*tensors, is_causal=tasks > 1, enable_gqa=True),
+            [randn(tasks, 2, 301, 19), randn(tasks, 1, 277, 19), randn(tasks, 1, 277, 70)],
+        ),
+        "wide_linear": lambda: (dk.task_linear, [randn(tasks, 5, 600), randn(tasks, 530, 600), randn(tasks, 530)]),
+        "whole_panels": lambda: (dk.task_conv2d, [randn(tasks, 2, 128, 6, 6), randn(tasks, 128, 128, 3, 3)]),
         "tile_norm": lambda: (
             lambda *tensors: dk.tile_norm(*tensors, (50, 101)),
             [randn(tasks, 5, 96, 90), randn(5), randn(5)],
@@ -123,6 +131,7 @@ def large_case(name, tasks):
 
 
 LARGE = [*MAKERS, "shared_decoder_mix", "pointwise_route", "winograd", "strided_conv", "pooled_norm"]
+LARGE += ["wide_linear", "whole_panels"]
 
 
 @pytest.mark.parametrize("name", LARGE)

@@ -2,6 +2,7 @@
 
 import importlib
 import random
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -9,8 +10,9 @@ import torch
 
 import dcn_kernels as dk
 from support.devices import DEVICE, GPU
-from support.ops import AWKWARD, MAKERS, SMALL, assert_agree, make_case
+from support.ops import AWKWARD, FUNCTIONS, MAKERS, SMALL, Case, assert_agree, make_case
 from support.triton_cases import (
+    attention_case,
     block_case,
     compare,
     conv_case,
@@ -43,6 +45,9 @@ LARGER_THAN_A_TILE = {
     "task_norm": lambda: norm_case((1, 5, 17, 9, 9), samples=4, activation="elu", pool="max_ceil"),
     "tile_norm": lambda: random_case(dk.tile_norm, (2, 2, 40, 55), (2,), (2,), size=(9, 130)),
     "conv_relu_pool": lambda: block_case((2, 3, 4, 7, 9), 65, 3, pool="max"),
+    "activation": lambda: random_case(dk.activation, (3, 700), function="silu"),
+    "task_layer_norm": lambda: random_case(dk.task_layer_norm, (2, 19, 131), (2, 131), (2, 131)),
+    "attention": lambda: attention_case((1, 2, 37, 66), (1, 35), 65, masked=True, is_causal=True),
 }
 
 
@@ -61,6 +66,11 @@ def test_every_tile(name):
     for tile in module.TILES:
         with mock.patch.object(module, "TILES", (tile,)):
             compare(case)
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_every_activation(function):
+    compare(Case(partial(dk.activation, function=function, scale=1.5), [torch.linspace(-12, 12, 400).double()]))
 
 
 @pytest.mark.parametrize("states", [1, 12])

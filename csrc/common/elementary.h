@@ -1,0 +1,96 @@
+// Elementary functions of vectors. Float32 has polynomials; float64, which is for checking, calls the C library.
+#pragma once
+
+#include "simd.h"
+
+namespace dcn::DCN_ISA {
+
+template <class V, class F>
+DCN_INLINE V each_lane(V x, F f) {
+  for (int i = 0; i < kLanes<Lane<V>>; ++i) x[i] = f(x[i]);
+  return x;
+}
+
+template <class V>
+DCN_INLINE V magnitude(V x) {
+  return larger(-x, x);
+}
+
+template <class V>
+DCN_INLINE bool any_lane(Mask<V> mask) {
+  return zero_lanes(mask ? V{} : splat<Lane<V>>(1));
+}
+
+// c[0] + c[1] * x + ...
+template <class V, int kTerms>
+DCN_INLINE V polynomial(V x, const float (&c)[kTerms]) {
+  V sum = splat(c[kTerms - 1]);
+  DCN_UNROLL
+  for (int i = kTerms - 2; i >= 0; --i) sum = sum * x + c[i];
+  return sum;
+}
+
+// e**x for x <= 0. It is exactly zero far below rounding error, so that its products are not denormal.
+template <class V>
+DCN_INLINE V decay(V x) {
+  using S = Lane<V>;
+  return x < S(sizeof(S) == 4 ? -50 : -200) ? V{} : exp2(x * S(kLog2E));
+}
+
+// sigmoid(x), and 1 minus it without cancellation.
+template <class V>
+DCN_INLINE void sigmoids(V x, V& of_x, V& of_minus_x) {
+  const V small = decay(-magnitude(x)), large = 1 / (1 + small);
+  of_x = x < 0 ? small * large : large;
+  of_minus_x = x < 0 ? large : small * large;
+}
+
+template <class V>
+DCN_INLINE V tanh(V x) {
+  if constexpr (sizeof(Lane<V>) == 8) {
+    return each_lane(x, [](double lane) { return __builtin_tanh(lane); });
+  } else {
+    constexpr float kSeries[] = {1, -1 / 3.f, 2 / 15.f, -17 / 315.f, 62 / 2835.f, -1382 / 155925.f};
+    const V size = magnitude(x), small = decay(-2 * size), far = (1 - small) / (1 + small);
+    return size < 0.3f ? x * polynomial(x * x, kSeries) : x < 0 ? -far : far;
+  }
+}
+
+// The standard normal's distribution function and its density.
+template <class V>
+DCN_INLINE void normal(V x, V& below, V& density) {
+  using S = Lane<V>;
+  const V bell = decay(x * x * S(-0.5));
+  density = bell * S(0.39894228040143267794);
+  if constexpr (sizeof(S) == 8) {
+    below = each_lane(x, [](double lane) { return 0.5 * __builtin_erfc(lane * -0.70710678118654752440); });
+  } else {
+    // A least-squares fit in t of the tail over the bell, with a relative error of 2e-7 up to |x| = 10.
+    constexpr float kTail[] = {0.111464841f, 0.115533498f, 0.0770954577f, 0.180884798f, -0.147105853f, 0.301518801f, -0.168974589f, 0.0295829648f};
+    const V t = 1 / (1 + 0.28f * magnitude(x)), tail = bell * t * polynomial(t, kTail);
+    below = x < 0 ? tail : 1 - tail;
+  }
+}
+
+template <class V>
+DCN_INLINE void sine_and_cosine(V x, V& sine, V& cosine) {
+  if constexpr (sizeof(Lane<V>) == 4) {
+    if (__builtin_expect(!any_lane<V>(magnitude(x) > 8000.f), 1)) {
+      // x = r + n * pi / 2. The first two parts of pi / 2 are so short that their products with n are exact.
+      constexpr float kRound = 1.5f * (1 << 23);
+      const V shifted = x * 0.63661977236758134f + kRound, n = shifted - kRound;
+      const V r = ((x - n * 1.5703125f) - n * 4.837512969970703125e-4f) - n * 7.549789954891882e-8f, square = r * r;
+      constexpr float kSine[] = {1, -1 / 6.f, 1 / 120.f, -1 / 5040.f, 1 / 362880.f};
+      constexpr float kCosine[] = {1, -0.5f, 1 / 24.f, -1 / 720.f, 1 / 40320.f};
+      const V s = r * polynomial(square, kSine), c = polynomial(square, kCosine);
+      const Mask<V> quarter = (Mask<V>)shifted, odd = (quarter & 1) != 0;
+      sine = (V)((Mask<V>)(odd ? c : s) ^ ((quarter & 2) << 30));
+      cosine = (V)((Mask<V>)(odd ? s : c) ^ (((quarter + 1) & 2) << 30));
+      return;
+    }
+  }
+  sine = each_lane(x, [](double lane) { return __builtin_sin(lane); });
+  cosine = each_lane(x, [](double lane) { return __builtin_cos(lane); });
+}
+
+}  // namespace dcn::DCN_ISA

@@ -1,0 +1,67 @@
+// The three contractions of a linear map y [rows, O] = x [rows, I] * weight [O, I]', each shared among a team.
+#pragma once
+
+#include "gemm.h"
+#include "team.h"
+
+namespace dcn::DCN_ISA {
+
+template <class S>
+class Linear {
+ public:
+  Linear(Int rows, Int inputs, Int outputs)
+      : rows_(rows), I_(inputs), O_(outputs), packed_(least(kDepth, most(rows, most(inputs, outputs))) * least(kWidth, padded<S>(most(inputs, outputs)))) {}
+
+  void forward(const S* x, const S* weight, S* y, Start<S> start, const Team& team) const {
+    multiply(rows_, O_, I_, x, I_, 1, y, start, team, [&](Int k, Int depth, Int column, Int width, S* into, Int step) {
+      transpose(weight + column * I_ + k, I_, into, step, width, depth, true);
+    });
+  }
+
+  void input_grad(const S* grad, const S* weight, S* dx, const Team& team) const {
+    multiply(rows_, I_, O_, grad, O_, 1, dx, {}, team, rows_of(weight));
+  }
+
+  void weight_grad(const S* grad, const S* x, S* dweight, const Team& team) const {
+    multiply(O_, I_, rows_, grad, 1, O_, dweight, {}, team, rows_of(x));
+  }
+
+ private:
+  // A block of the right-hand side stays in L2, and a strip of that block in L1.
+  static constexpr Int kDepth = 128, kStrip = kRegisters / 8 * kLanes<S>, kWidth = 8 * kStrip, kRows = 96;
+
+  auto rows_of(const S* matrix) const {
+    return [=](Int k, Int depth, Int column, Int width, S* into, Int step) {
+      copy_padded(matrix + k * I_ + column, I_, into, step, depth, width);
+    };
+  }
+
+  // c [rows, columns] = start + a * b, where pack(k, depth, column, width, into, step) copies a part of b.
+  // Members take whole strips of columns if there are few rows, so that they do not all pack the same.
+  template <class Pack>
+  void multiply(Int rows, Int columns, Int depth, const S* a, Int a_row, Int a_depth, S* c, Start<S> start,
+                const Team& team, Pack pack) const {
+    const Int strips = ceil_div(columns, kStrip);
+    const bool by_columns = rows < columns && (strips % team.size == 0 || strips >= 4 * team.size);
+    const Range down = by_columns ? Range{0, rows} : team.share(rows), across = by_columns ? team.share(strips) : Range{0, strips};
+    const Int last = least(across.end * kStrip, columns);
+    for (Int first = across.begin * kStrip; first < last && down.begin < down.end; first += kWidth)
+      for (Int k = 0; k < depth; k += kDepth) {
+        const Int part = least(kDepth, depth - k), end = least(first + kWidth, last);
+        for (Int row = down.begin; row < down.end; row += kRows)
+          for (Int column = first; column < end; column += kStrip) {
+            const Int width = least(kStrip, end - column), step = padded<S>(width);
+            S* b = packed_ + (column - first) * part;
+            if (row == down.begin) pack(k, part, column, width, b, step);
+            const Start<S> from = k ? Start<S>::adding(true) : Start<S>{start.kind, start.bias ? start.bias + column : nullptr};
+            gemm<S>({least(kRows, down.end - row), width, part, a + row * a_row + k * a_depth, a_row, a_depth, b, step,
+                     c + row * columns + column, columns, from});
+          }
+      }
+  }
+
+  const Int rows_, I_, O_;
+  const Scratch<S> packed_;
+};
+
+}  // namespace dcn::DCN_ISA

@@ -1,0 +1,76 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""A function of each element, with its slope and its curvature."""
+
+import triton
+import triton.language as tl
+
+from dcn_kernels.backends.call import FORWARD, Call
+from dcn_kernels.backends.reference.activation import FUNCTIONS
+from dcn_kernels.backends.triton.blocks import load, peel, span, store, wide
+from dcn_kernels.backends.triton.launching import start
+
+TILES = ({"BLOCK": 1024},)
+
+
+@triton.jit
+def _gated(z, u, du, ddu):
+    """`z * sigmoid(u)`, given u and its two derivatives by z."""
+    gate, rest = tl.sigmoid(u), tl.sigmoid(-u)
+    first = gate * rest * du
+    return z * gate, gate + z * first, 2 * first + z * (first * (rest - gate) * du + gate * rest * ddu)
+
+
+@triton.jit
+def _curve(z, negative_slope, FUNCTION: tl.constexpr):
+    if FUNCTION == "leaky_relu":
+        slope = tl.where(z > 0, 1.0, negative_slope)
+        y, curvature = tl.where((z <= 0) & (slope == 0), 0.0, z * slope), tl.zeros_like(z)
+    elif FUNCTION == "gelu":
+        below, density = 0.5 + 0.5 * tl.erf(z * 0.7071067811865476), 0.3989422804014327 * tl.exp(-0.5 * z * z)
+        y, slope, curvature = z * below, below + z * density, 2 * density - z * (z * density)
+    elif FUNCTION == "gelu_tanh":
+        linear, cubic = 1.5957691216057308, 0.07135481627260025
+        y, slope, curvature = _gated(z, z * (linear + cubic * z * z), linear + 3 * cubic * z * z, 6 * cubic * z)
+    elif FUNCTION == "silu":
+        y, slope, curvature = _gated(z, z, 1.0, 0.0)
+    elif FUNCTION == "tanh":
+        series = z * (1 + z * z * (-1 / 3 + z * z * (2 / 15 - z * z * (17 / 315))))  # where the difference would cancel
+        y = tl.where(tl.abs(z) < 0.2, series, 2 * tl.sigmoid(2 * z) - 1)
+        slope = 1 - y * y
+        curvature = -2 * y * slope
+    elif FUNCTION == "sigmoid":
+        y, rest = tl.sigmoid(z), tl.sigmoid(-z)
+        slope, curvature = y * rest, y * rest * (rest - y)
+    else:
+        y, slope = tl.sin(z), tl.cos(z)
+        curvature = -y
+    return y, slope, curvature
+
+
+@triton.jit(do_not_specialize=["steps"])
+def _activate(
+    x, t_x, grad, output, dx, steps, size, scale, negative_slope,
+    FUNCTION: tl.constexpr, IS_FORWARD: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    task, block = peel(tl.program_id(0), steps)
+    element = span(wide(block), BLOCK)
+    mask = element < size
+    y, slope, curvature = _curve(load(x, task, element, mask) * scale, negative_slope, FUNCTION)
+    if IS_FORWARD:
+        store(output, task, element, mask, y)
+    elif t_x is None:
+        store(dx, task, element, mask, load(grad, task, element, mask) * scale * slope)
+    else:
+        t_z = load(t_x, task, element, mask) * scale
+        store(output, task, element, mask, t_z * slope)
+        store(dx, task, element, mask, load(grad, task, element, mask) * scale * t_z * curvature)
+
+
+def launch(call: Call) -> None:
+    (x,), (t_x,), (dx,) = call.inputs, call.tangents or (None,), call.input_grads or (None,)
+    assert x is not None
+    function, scale, negative_slope = call.options
+    steps = -(-x.shape[1] // TILES[0]["BLOCK"])
+    arguments = x, t_x, call.grad, call.output, dx, steps, x.shape[1], float(scale), float(negative_slope)
+    name = list(FUNCTIONS)[int(function)]
+    start(_activate, len(x) * steps, *arguments, FUNCTION=name, IS_FORWARD=call.order == FORWARD, **TILES[0])

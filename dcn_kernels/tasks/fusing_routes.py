@@ -1,0 +1,160 @@
+"""The routes whose first argument may be pending, and whose op may join it. `routes` says what a route is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as fn
+from torch import Tensor
+
+from dcn_kernels import backends
+from dcn_kernels.nn.norm import BatchNorm, normalize
+from dcn_kernels.ops.activation import activation
+from dcn_kernels.ops.checks import Pool
+from dcn_kernels.ops.task_norm import Activation
+from dcn_kernels.tasks.blocks import Normed, Scaled
+from dcn_kernels.tasks.pending import resolved
+from dcn_kernels.tasks.routes import as_pair
+
+if TYPE_CHECKING:
+    from dcn_kernels.tasks.router import Router
+
+_LEAST_ELEMENTS = 1 << 15  # below this, torch's several passes cost less than a launch from Python
+
+
+def _batch_norm(
+    router: Router,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    sizes = {x.numel() for x in (running_mean, running_var, weight, bias) if x is not None}
+    if input.dim() < 2 or not input.numel() or sizes - {input.shape[1]}:
+        return NotImplemented
+    running = None if running_mean is None or running_var is None else (running_mean, running_var)
+    call = router.ledger.call(input, running, training, momentum)
+    if (
+        call.given is None
+        and input.numel() == input.shape[1]
+        and not (router.ledger.spans_tasks and router.axis.size > 1)
+    ):
+        raise ValueError(f"batch norm {call.key!r} needs more than one value per channel from a task, but got one")
+    return router.normalize(Normed(input, weight, bias, eps, call))
+
+
+def _normalize(router: Router, x: Tensor, norm: BatchNorm) -> Any:
+    call = router.ledger.call(x, norm.running, norm.training, norm.momentum)
+    return router.normalize(Normed(x, norm.weight, norm.bias, norm.eps, call, norm.activation, norm.pool))
+
+
+def _activate(activation: Activation, router: Router, input: Tensor, inplace: bool = False) -> Any:
+    block = router.open_block(input)
+    if not isinstance(block, Normed) or block.activation or block.pool == "mean":  # it commutes with a maximum only
+        return NotImplemented
+    return router.extend(input, block._replace(activation=activation), inplace)
+
+
+def _elu(router: Router, input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Any:
+    return _activate("elu", router, input, inplace) if alpha == 1 else NotImplemented
+
+
+def _pool(router: Router, input: Tensor, pool: Pool, kernel_size: Any, stride: Any, padding: Any) -> Any:
+    block = router.open_block(input)
+    if not isinstance(block, Normed) or block.pool or input.dim() != 4 or min(input.shape[2:]) < 2:
+        return NotImplemented
+    if (as_pair(kernel_size), as_pair(stride or kernel_size), as_pair(padding)) != ((2, 2), (2, 2), (0, 0)):
+        return NotImplemented
+    return router.extend(input, block._replace(pool=pool), False)
+
+
+def _max_pool(
+    router: Router,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    if return_indices or as_pair(dilation) != (1, 1):
+        return NotImplemented
+    return _pool(router, input, "max_ceil" if ceil_mode else "max", kernel_size, stride, padding)
+
+
+def _mean_pool(
+    router: Router,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Any:
+    return (
+        NotImplemented if ceil_mode or divisor_override else _pool(router, input, "mean", kernel_size, stride, padding)
+    )
+
+
+def _is_large(router: Router, x: Any) -> bool:
+    """Whether an activation of `x` gains from the kernel."""
+    return (
+        isinstance(x, Tensor)
+        and x.numel() * router.axis.size >= _LEAST_ELEMENTS
+        and (x.dtype in (torch.float32, torch.float64) or (x.is_cuda and x.is_floating_point()))
+        and backends.choose(x) != "reference"
+    )
+
+
+def _scale(router: Router, input: Any, other: Any, **options: Any) -> Any:
+    """A product with a number waits for an activation, as in `sin(30 * x)`."""
+    x, factor = (input, other) if isinstance(input, Tensor) else (other, input)
+    if options or not isinstance(factor, int | float) or not (router.fuses and _is_large(router, x)):
+        return NotImplemented
+    return router.defer(Scaled(x, factor)) if router.axis.varies(x := resolved(x)) else NotImplemented
+
+
+def _curve(function: str, router: Router, input: Tensor, inplace: bool = False, **options: Any) -> Any:
+    if inplace or "out" in options or not _is_large(router, input):
+        return NotImplemented
+    block, axis = router.open_block(input), router.axis
+    x, scale = block if isinstance(block, Scaled) else (resolved(input), 1.0)
+    if axis.is_batched and not axis.varies(x):
+        return NotImplemented
+    with axis.outside():
+        return axis.give(activation(axis.take(x), function, scale, **options))
+
+
+def _gelu(router: Router, input: Tensor, approximate: str = "none") -> Any:
+    function = {"none": "gelu", "tanh": "gelu_tanh"}.get(approximate)
+    return _curve(function, router, input) if function else NotImplemented
+
+
+FUSING_ROUTES: dict[Any, Callable[..., Any]] = {
+    fn.batch_norm: _batch_norm,
+    torch.batch_norm: lambda router, x, weight, bias, mean, variance, *options: _batch_norm(
+        router, x, mean, variance, weight, bias, *options[:3]
+    ),
+    normalize: _normalize,
+    **dict.fromkeys((fn.relu, torch.relu, Tensor.relu), partial(_activate, "relu")),
+    **dict.fromkeys((torch.relu_, Tensor.relu_), partial(_activate, "relu", inplace=True)),
+    fn.elu: _elu,
+    **dict.fromkeys((torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__), _scale),
+    **{getattr(owner, name): partial(_curve, name) for owner in (torch, Tensor) for name in ("sin", "tanh", "sigmoid")},
+    fn.silu: partial(_curve, "silu"),
+    fn.leaky_relu: partial(_curve, "leaky_relu"),
+    fn.gelu: _gelu,
+    fn.max_pool2d: _max_pool,
+    torch.max_pool2d: _max_pool,
+    fn.avg_pool2d: _mean_pool,
+}
+NORM_FUNCTIONS = (fn.batch_norm, torch.batch_norm, normalize)
