@@ -25,7 +25,7 @@ def _arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--compile", action="store_true", help="also time the compiled reference, which takes minutes to build")
     add("--out", type=Path, metavar="DIR", help="for results.json, report.md and speed.png (results/bench-DEVICE)")
     add("-k", default="", metavar="EXPR", help="only what this pytest expression selects; other results are kept")
-    add("--docs", action="store_true", help="also rewrite the tables and the chart of docs/benchmarks.md")
+    add("--docs", action="store_true", help="also rewrite the tables and the chart of docs/benchmark-results.md")
     add("--report-only", action="store_true", help="measure nothing; report the results that DIR holds")
     return parser.parse_args(argv)
 

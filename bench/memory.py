@@ -37,12 +37,12 @@ def limit_heap() -> None:
 
         soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
         if soft == resource.RLIM_INFINITY:
-            resource.setrlimit(resource.RLIMIT_DATA, (_status("VmData") + LIMIT, hard))
+            resource.setrlimit(resource.RLIMIT_DATA, (status("VmData") + LIMIT, hard))
 
 
 def heap_is_worn() -> bool:
     """Whether a baseline has left the heap so large that what follows should start afresh."""
-    return _status("RssAnon") > _WORN
+    return status("RssAnon") > _WORN
 
 
 def peak_bytes(case: Case, side: str, device: torch.device) -> int:
@@ -73,11 +73,11 @@ def _in_new_process(case_id: str, side: str, threads: int) -> int:
     """The resident peak, which sees the kernels' own working memory too, less the libraries' code."""
     torch.set_num_threads(threads)
     case = next(case for case in all_cases("cpu") if case.id == case_id)
-    idle = _status("RssAnon")
+    idle = status("RssAnon")
     _run(case, side, torch.device("cpu"))
-    return _status("VmHWM") - _status("RssFile") - idle
+    return status("VmHWM") - status("RssFile") - idle
 
 
-def _status(field: str) -> int:
+def status(field: str) -> int:
     (kilobytes,) = re.findall(rf"^{field}:\s*(\d+) kB", Path("/proc/self/status").read_text(), re.MULTILINE)
     return 1024 * int(kilobytes)

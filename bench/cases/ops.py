@@ -101,7 +101,8 @@ class Op(NamedTuple):
     make: Callable[..., Problem]
     small: tuple[int, ...]
     sinusoid: tuple[int, ...] | None
-    dcn4: tuple[int, ...]
+    typical: tuple[int, ...]
+    """As in DCN4, or else in the benchmark's transformers."""
     odd: tuple[int, ...]
     products: Callable[..., int] | None = None
     """The multiply-adds of the forward pass."""
@@ -109,11 +110,11 @@ class Op(NamedTuple):
     """For each order that the op has, how many contractions of that size autograd makes."""
     tolerance: float = 1e-3
     large: bool = True
-    """Whether it has work enough in DCN4 for threads and instruction sets to matter."""
+    """Whether it has work enough at that size for threads and instruction sets to matter."""
 
     def sizes(self) -> dict[str, tuple[int, ...]]:
-        sizes = {"small": self.small, "sinusoid": self.sinusoid, "dcn4": self.dcn4, "odd": self.odd}
-        sizes["tenfold"] = (10 * self.dcn4[0], *self.dcn4[1:])
+        sizes = {"small": self.small, "sinusoid": self.sinusoid, "typical": self.typical, "odd": self.odd}
+        sizes["tenfold"] = (10 * self.typical[0], *self.typical[1:])
         return {name: size for name, size in sizes.items() if size}
 
 
@@ -132,6 +133,9 @@ OPS = (
     Op(conv_relu_pool, (2, 2, 1, 8, 3, 8), None, (32, 5, 1, 28, 3, 64), (7, 3, 3, 37, 3, 29),
        _conv_products, (1, 2, 3), KINKED),
     Op(patch_moments, (2, 2, 1, 8, 3), None, (32, 5, 1, 28, 3), (7, 3, 3, 37, 3), passes=(1,)),
+    Op(activation, (2, 2, 8), None, (4, 512, 512), (7, 301, 157)),
+    Op(task_layer_norm, (2, 2, 8), None, (4, 512, 128), (7, 301, 157)),
+    Op(attention, (2, 2, 8, 8), None, (1, 4, 1024, 32), (3, 5, 301, 23)),
 )
 # fmt: on
 
@@ -144,12 +148,12 @@ def cases(device_type: str) -> Iterator[Case]:
             make = partial(op.make, *size)
             for order, passes in zip(ORDERS, op.passes, strict=False):
                 sides, is_last = both_backends(make, order), passes == op.passes[-1]
-                if device_type == "cpu" and op.large and is_last and name in ("dcn4", "tenfold"):
+                if device_type == "cpu" and op.large and is_last and name in ("typical", "tenfold"):
                     sides |= processor_sides(sides["fused"].build)
                 flops = 2 * passes * op.products(*size) if op.products else None
-                quick = is_last and name in ("sinusoid", "dcn4")
+                quick = is_last and name in ("sinusoid", "typical")
                 expected = None
                 if (name, order) == ("tenfold", "double") and op.make in _TOO_LARGE:
                     del sides["reference"]
-                    expected = partial(in_parts, make, order, op.dcn4[0])
+                    expected = partial(in_parts, make, order, op.typical[0])
                 yield Case("op", op.make.__name__, name, sides, order, op.tolerance, expected, flops, quick=quick)

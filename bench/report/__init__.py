@@ -27,8 +27,8 @@ def write_report(results: Results, cases: list[Case], folder: Path) -> None:
 
 
 def write_docs(results: Results, cases: list[Case], docs: Path) -> None:
-    """Replace what stands between this kind of device's markers in benchmarks.md."""
-    device, path = results.machine["device"], docs / "benchmarks.md"
+    """Replace what stands between this kind of device's markers in benchmark-results.md."""
+    device, path = results.machine["device"], docs / "benchmark-results.md"
     start, end = f"<!-- {device} results: written by python -m bench --docs -->", f"<!-- end of {device} results -->"
     before, _, rest = path.read_text(encoding="utf-8").partition(start)
     _, found, after = rest.partition(end)

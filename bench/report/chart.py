@@ -56,10 +56,10 @@ def _panel(axes: Any, heading: str, bars: list[_Bar]) -> None:
 def draw(results: Results, cases: list[Case], path: Path) -> bool:
     """Whether there was anything to draw."""
     steps = [case for case in cases if case.part == "train" and case.size in ("sinusoid", "5w1s", "20w1s", "5w5s")]
-    ops = {case.name: case for case in cases if (case.part, case.size) == ("op", "dcn4")}  # each one's last order
+    ops = {case.name: case for case in cases if (case.part, case.size) == ("op", "typical")}  # each one's last order
     panels = {
         "Training step": [bar for case in steps for bar in _bars(results, case, title(case))],
-        "Ops at DCN4's sizes, all orders": [bar for name, case in ops.items() for bar in _bars(results, case, name)],
+        "Ops at typical sizes, all orders": [bar for name, case in ops.items() for bar in _bars(results, case, name)],
     }
     panels = {heading: bars for heading, bars in panels.items() if bars}
     if not panels:

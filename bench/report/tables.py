@@ -122,7 +122,7 @@ class _Tables:
         def rows() -> Iterator[Row]:
             for (part, name, size), case in by_size.items():
                 if "tenfold" in size:
-                    base = by_size[part, name, "dcn4" if part == "op" else size.partition("_tenfold")[0]]
+                    base = by_size[part, name, "typical" if part == "op" else size.partition("_tenfold")[0]]
                     growths = (
                         ratio(measure(case, side), measure(base, side))
                         for measure in (self.results.seconds, self.results.bytes)

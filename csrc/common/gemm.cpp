@@ -26,10 +26,18 @@ __attribute__((noinline)) void tiles(const Product<S>& p, Int row, Int end, Int 
       fill([&](int r, int) DCN_LAMBDA { return splat(p.start.bias[index(r)]); });
     else fill([&](int, int v) DCN_LAMBDA { return load(p.start.bias + column + v * lanes, width(v)); });
 
+    if (p.cold) {  // this tile's results, or the next tile's if they are read first
+      const Int ahead = p.start.kind == Start<S>::kOutput ? kRows : 0;
+      DCN_UNROLL
+      for (int r = 0; r < kRows; ++r) DCN_UNROLL
+      for (int v = 0; v < kVectors; ++v) __builtin_prefetch(p.c + p.c_rows[index(r + ahead)] + column + v * lanes, 1);
+    }
+
     const S* a[kRows];
     DCN_UNROLL
     for (int r = 0; r < kRows; ++r) a[r] = p.a + p.a_rows[index(r)];
     const S* b = p.b + column;
+#pragma GCC unroll 2
     for (Int k = 0; k < depth; ++k, b += b_step) {
       const Int offset = kTable ? table[k] : k * a_step;
       Vec<S> line[kVectors];

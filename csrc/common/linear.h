@@ -10,7 +10,7 @@ template <class S>
 class Linear {
  public:
   Linear(Int rows, Int inputs, Int outputs)
-      : rows_(rows), I_(inputs), O_(outputs), packed_(least(kDepth, most(rows, most(inputs, outputs))) * least(kWidth, padded<S>(most(inputs, outputs)))) {}
+      : rows_(rows), I_(inputs), O_(outputs), packed_(least(kDepth, most(rows, most(inputs, outputs))) * least(kWidth, padded<S>(most(inputs, outputs)))), columns_(outputs > kRows ? least(kDepth, rows) * (kRows + kLanes<S>) : 0) {}
 
   void forward(const S* x, const S* weight, S* y, Start<S> start, const Team& team) const {
     multiply(rows_, O_, I_, x, I_, 1, y, start, team, [&](Int k, Int depth, Int column, Int width, S* into, Int step) {
@@ -48,20 +48,28 @@ class Linear {
     for (Int first = across.begin * kStrip; first < last && down.begin < down.end; first += kWidth)
       for (Int k = 0; k < depth; k += kDepth) {
         const Int part = least(kDepth, depth - k), end = least(first + kWidth, last);
-        for (Int row = down.begin; row < down.end; row += kRows)
+        for (Int row = down.begin; row < down.end; row += kRows) {
+          const Int count = least(kRows, down.end - row);
+          const S* left = a + row * a_row + k * a_depth;
+          Int left_step = a_depth;
+          if (a_depth > kRows) {  // a wide matrix's columns would compete for cache sets
+            copy_padded(left, a_depth, columns_.data(), left_step = kRows + kLanes<S>, part, count);
+            left = columns_;
+          }
           for (Int column = first; column < end; column += kStrip) {
             const Int width = least(kStrip, end - column), step = padded<S>(width);
             S* b = packed_ + (column - first) * part;
             if (row == down.begin) pack(k, part, column, width, b, step);
             const Start<S> from = k ? Start<S>::adding(true) : Start<S>{start.kind, start.bias ? start.bias + column : nullptr};
-            gemm<S>({least(kRows, down.end - row), width, part, a + row * a_row + k * a_depth, a_row, a_depth, b, step,
-                     c + row * columns + column, columns, from});
+            gemm<S>({count, width, part, left, a_row, left_step, b, step,
+                     c + row * columns + column, columns, from, 0, true});
           }
+        }
       }
   }
 
   const Int rows_, I_, O_;
-  const Scratch<S> packed_;
+  const Scratch<S> packed_, columns_;
 };
 
 }  // namespace dcn::DCN_ISA

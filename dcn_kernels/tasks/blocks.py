@@ -46,13 +46,12 @@ class Conv(NamedTuple):
         )
 
     def beats_torch(self, axis: TaskAxis) -> bool:
-        """Whether the C++ kernel is faster even with one set of filters, as it is with Winograd's method."""
+        """Whether the C++ kernel is faster even with one set of filters."""
         x = self.x
         return (
             (self.weight.shape[2:], self.stride, self.dilation, self.groups) == ((3, 3), (1, 1), (1, 1), 1)
             and min(self.weight.shape[:2]) >= 32
-            and min(x.shape[2:]) >= 6
-            and axis.size * len(x) * x.shape[2] * x.shape[3] >= 1024
+            and axis.size * len(x) * x.shape[2] * x.shape[3] >= 256
             and x.dtype in (torch.float32, torch.float64)
             and backends.choose(x) == "cpu"
             and not torch.is_autocast_enabled("cpu")

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import dcn_kernels as dk
-from bench import memory
+from bench import memory, networks, rivals
 from bench.__main__ import main
 from bench.case import Unavailable, WrongAnswer, check, reference_answer
 from bench.cases import all_cases, loops, ops, orders
@@ -83,7 +83,7 @@ def test_the_check_refuses_nan():
 
 def test_memory_counts_what_has_been_freed():
     try:
-        peak = memory.peak_bytes(CASES["op-decoder_mix-dcn4-forward"], "reference", CPU)
+        peak = memory.peak_bytes(CASES["op-decoder_mix-typical-forward"], "reference", CPU)
     except Unavailable as error:
         pytest.skip(str(error))
     heads = 32 * 9 * 64 * 64 * 16 * 4
@@ -99,7 +99,7 @@ def results(tmp_path):
             cost = 1 if side in ("fused", "own_loop", "avx2") else 4
             results.records[record_id("time", case, side)] = {"seconds": cost / 1e3, "best": cost / 1e3}
             results.records[record_id("memory", case, side)] = {"bytes": cost * 1e6}
-    results.add("time-op-task_linear-dcn4-double-reference", {"seconds": 0.5e-3})
+    results.add("time-op-task_linear-typical-double-reference", {"seconds": 0.5e-3})
     results.add("time-train-leo-5w1s-fused", {"failed": "WrongAnswer: loss is off"})
     return results
 
@@ -109,13 +109,13 @@ def test_report_shows_wins_losses_and_failures(results, tmp_path):
     report = (tmp_path / "report.md").read_text()
     assert "## On Some CPU, 2 threads" in report
     assert "| DCN, 5-way 1-shot | 1.00 ms | 4.00 ms | 4.0x | 1.00 ms | 4.0x | 1 MB | 4 MB | 25% |" in report
-    assert "| `task_linear`, dcn4, + double backward | reference, eager | 1.00 ms | 500 us | 0.50x |" in report
+    assert "| `task_linear`, typical, + double backward | reference, eager | 1.00 ms | 500 us | 0.50x |" in report
     assert "| failed: WrongAnswer: loss is off | `time-train-leo-5w1s-fused` |" in report
 
 
 def test_docs_change_only_between_their_markers(results, tmp_path):
     pytest.importorskip("matplotlib")
-    page = Path(shutil.copy(ROOT / "docs" / "benchmarks.md", tmp_path))
+    page = Path(shutil.copy(ROOT / "docs" / "benchmark-results.md", tmp_path))
     old = page.read_text()
     write_docs(results, list(CASES.values()), tmp_path)
     new = page.read_text()
@@ -150,3 +150,21 @@ def test_an_op_in_parts_gives_the_whole_answer():
     with dk.use_backend("reference"):
         whole, parts = orders.build(make, "double", CPU).answer(), orders.in_parts(make, "double", 3, CPU)
     assert check(parts, whole, 1) < 1e-5
+
+
+@pytest.mark.parametrize("side", ["torch.func", "jax", "ours"])
+def test_rivals_compute_the_same_meta_gradient(side):
+    if side == "jax":
+        pytest.importorskip("jax")
+    grads = [rivals.flattened(rivals.make_step("mlp", each)()) for each in (side, "task loop")]
+    torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-6)
+
+
+def test_the_rivals_table_compares_with_the_best_of_them():
+    sides = {"task loop": (8.0, 20.0), "torch.func": (6.0, 90.0), "ours": (12.0, 30.0)}
+    rows = {side: rivals.Measurement(ms, mb, [1.0]) for side, (ms, mb) in sides.items()}
+    assert rivals.table_row("mlp", rows) == "| `mlp` | 12 ms | torch.func, 6 ms | 0.5x | 30 MB | 20 MB |"
+    rows["ours"] = rivals.Measurement(1.0, 1.0, [2.0])
+    with pytest.raises(WrongAnswer, match="ours"):
+        rivals.table_row("mlp", rows)
+    assert set(rivals.JAX_WORKLOADS) <= set(networks.WORKLOADS)

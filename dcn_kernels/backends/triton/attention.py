@@ -122,9 +122,9 @@ def _add_by_query(total, weights, left, tile, feature, WIDTH: tl.constexpr, PREC
 
 
 @triton.jit
-def _query_program(rows, columns, FEATURE_BLOCKS: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr):
+def _query_program(program, rows, columns, FEATURE_BLOCKS: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr):
     """This program's batch, head, group of heads, queries and block of features; and how many key blocks it sees."""
-    rest, feature_block = peel(tl.program_id(0), FEATURE_BLOCKS)
+    rest, feature_block = peel(program, FEATURE_BLOCKS)
     rest, row_block = peel(rest, tl.cdiv(rows, BLOCK))
     batch, head = peel(rest, HEADS.queries)
     steps = tl.cdiv(columns, BLOCK)
@@ -138,7 +138,9 @@ def _attend(
     query, key, value, mask, output, log_sums, rows, columns, scale,
     HEADS: tl.constexpr, FEATURE_BLOCKS: tl.constexpr, BLOCK: tl.constexpr, BLOCK_E: tl.constexpr,
 ):  # fmt: skip
-    batch, head, group, row, feature_block, steps = _query_program(rows, columns, FEATURE_BLOCKS, HEADS, BLOCK)
+    batch, head, group, row, feature_block, steps = _query_program(
+        tl.program_id(0), rows, columns, FEATURE_BLOCKS, HEADS, BLOCK
+    )
     feature = span(feature_block, BLOCK_E)
     top, total = tl.full((BLOCK,), float("-inf"), tl.float32), tl.zeros((BLOCK,), tl.float32)
     y = tl.zeros((BLOCK, BLOCK_E), tl.float32)
@@ -161,7 +163,7 @@ def _row_means(
     query, key, value, mask, t_query, t_key, t_value, grad, log_sums, means, rows, columns, scale,
     HEADS: tl.constexpr, BLOCK: tl.constexpr, BLOCK_E: tl.constexpr,
 ):  # fmt: skip
-    batch, head, group, row, _feature_block, steps = _query_program(rows, columns, 1, HEADS, BLOCK)
+    batch, head, group, row, _feature_block, steps = _query_program(tl.program_id(0), rows, columns, 1, HEADS, BLOCK)
     mean = tl.zeros((BLOCK,), tl.float32)
     drift, mixed = mean, mean
     for step in range(steps):
@@ -182,7 +184,9 @@ def _by_query(
     query, key, value, mask, t_query, t_key, t_value, grad, log_sums, means, output, d_query, rows, columns, scale,
     HEADS: tl.constexpr, DUAL: tl.constexpr, FEATURE_BLOCKS: tl.constexpr, BLOCK: tl.constexpr, BLOCK_E: tl.constexpr,
 ):  # fmt: skip
-    batch, head, group, row, feature_block, steps = _query_program(rows, columns, FEATURE_BLOCKS, HEADS, BLOCK)
+    batch, head, group, row, feature_block, steps = _query_program(
+        tl.program_id(0), rows, columns, FEATURE_BLOCKS, HEADS, BLOCK
+    )
     feature = span(feature_block, BLOCK_E)
     y = tl.zeros((BLOCK, BLOCK_E), tl.float32)
     dq = y

@@ -17,7 +17,7 @@ from dcn_kernels.tasks.norms import NORMS
 from dcn_kernels.tasks.snapshots import Attributes, Circumstances, is_state
 from dcn_meta.learners.inputs import Tasks
 
-CPU_BUDGET = 128 << 20
+CPU_BUDGET = 256 << 20
 """The bytes of graph to keep on a CPU. That much arithmetic dwarfs the Python that one more group of tasks costs."""
 GPU_SHARE = 1 / 4
 """The same on a GPU, as a share of its memory."""

@@ -1,0 +1,121 @@
+"""Time MAML's meta-gradient on ordinary networks, in a user's own loop, beside the best of PyTorch and JAX."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import dcn_meta
+from bench import memory, networks
+from bench.case import WrongAnswer
+
+JAX_WORKLOADS = ("mlp", "conv4", "resnet12", "siren", "transformer", "transformer-long")
+_TOLERANCE = 0.2  # in float32, ReLU and max-pool kinks alone move a ResNet's meta-gradient by a tenth
+
+Step = Callable[[], Sequence[Any]]
+"""Gives the meta-gradient, an array for each parameter."""
+
+
+class Measurement(NamedTuple):
+    milliseconds: float
+    megabytes: float
+    sketch: list[float]
+    """Random projections of the meta-gradient."""
+
+
+def make_step(name: str, side: str) -> Step:
+    torch.manual_seed(0)
+    work = networks.WORKLOADS[name]
+    net, batch = work.net(), work.batch()
+    if side.startswith("jax"):
+        import jax
+
+        from bench import jax_networks
+
+        looped, parameters = side == "jax scan", dict(net.named_parameters())
+        conv = jax_networks.native_conv if looped else jax_networks.conv
+        function = jax_networks.maml(name, work.steps, work.lr, conv, looped)
+        arguments = jax.tree.map(lambda x: jax.numpy.asarray(x.detach().numpy()), (parameters, batch))
+        return lambda: list(map(jax.block_until_ready(function(*arguments))[1].get, parameters))
+    learner = dcn_meta.MAML(net, work.steps, work.lr, transductive=True)
+
+    def step() -> list[Any]:
+        net.zero_grad()
+        if side == "ours":
+            learner.meta_loss(*batch).backward()
+        else:
+            networks.plain_maml(net, batch, work.steps, work.lr, looped=side == "task loop")
+        return [parameter.grad for parameter in net.parameters()]
+
+    return step
+
+
+def flattened(grads: Sequence[Any]) -> Tensor:
+    return torch.cat([torch.tensor(np.asarray(grad)).flatten() for grad in grads])
+
+
+def _measure(name: str, side: str, seconds: float) -> Measurement:
+    """In a process of its own: the peak memory under the stock allocator, then the median time with the heap kept."""
+    importlib.import_module("torch._dynamo")  # torch.func imports it on first use, which is no part of a step's memory
+    step = make_step(name, side)
+    idle = memory.status("VmRSS")
+    grads = step()
+    peak, grads = memory.status("VmHWM") - idle, flattened(grads)
+    memory.keep_heap()
+    step()
+    times: list[float] = []
+    while sum(times) < seconds or len(times) < 3:
+        began = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - began)
+    return Measurement(
+        1e3 * statistics.median(times), peak / 1e6, [float(torch.randn_like(grads) @ grads) for _ in range(16)]
+    )
+
+
+def measure(name: str, seconds: float) -> dict[str, Measurement]:
+    has_jax = name in JAX_WORKLOADS and importlib.util.find_spec("jax") is not None
+    found = {}
+    for side in ("task loop", "torch.func", *(("jax", "jax scan") if has_jax else ()), "ours"):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            found[side] = pool.submit(_measure, name, side, seconds).result()
+    return found
+
+
+def table_row(name: str, found: dict[str, Measurement]) -> str:
+    expected = torch.tensor(found["task loop"].sketch)
+    for side, each in found.items():
+        if not (error := (torch.tensor(each.sketch) - expected).norm() / expected.norm()) <= _TOLERANCE:
+            raise WrongAnswer(f"on {name}, the meta-gradient of {side} is off by {error:.0%}")
+    ours, others = found["ours"], {side: each for side, each in found.items() if side != "ours"}
+    side, fastest = min(others.items(), key=lambda pair: pair[1].milliseconds)
+    times = (f"{float(f'{each.milliseconds:.3g}'):,g} ms" for each in (ours, fastest))
+    cells = f"`{name}`", next(times), f"{side}, {next(times)}", f"{fastest.milliseconds / ours.milliseconds:.1f}x"
+    least = min(each.megabytes for each in others.values())
+    return f"| {' | '.join(cells)} | {ours.megabytes:,.0f} MB | {least:,.0f} MB |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m bench.rivals", description=__doc__)
+    parser.add_argument("workloads", nargs="*", metavar="NAME", help=f"of {', '.join(networks.WORKLOADS)} (all)")
+    parser.add_argument("--seconds", type=float, default=2.0, help="of timing for each side (2)")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - set(networks.WORKLOADS):
+        parser.error(f"there is no workload {min(unknown)!r}")
+    print("| Network | Ours | Fastest rival | Speed-up | Our memory | Leanest rival's |\n|---|---|---|---|---|---|")
+    for name in arguments.workloads or networks.WORKLOADS:
+        print(table_row(name, measure(name, arguments.seconds)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
