@@ -147,3 +147,9 @@ def next_node_number() -> int:
 def become(x: Tensor, other: Tensor) -> None:
     """Makes the Python object `x` stand for the tensor `other`, which is left unusable."""
     torch._C._swap_tensor_impl(x, other)
+
+
+def is_observed() -> bool:
+    """Whether a mode, a transform, a compiler or a hook on saved tensors follows what torch does."""
+    modes = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
+    return bool(modes or transformed() or torch._C._is_tracing() or saved_tensor_hooks() or torch.is_anomaly_enabled())

@@ -40,7 +40,7 @@ echo "$machine" | tee "$out/summary.txt"
 
 pytest=(env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 "$python" -m pytest -q -p no:cacheprovider)
 kernels=tests/kernels/triton
-files=("$kernels"/test_{gpu,orders,faults}.py tests/kernels/test_{transforms,compile,capture}.py)
+files=("$kernels"/test_{gpu,orders,faults,verdicts}.py tests/kernels/test_{transforms,compile,capture}.py)
 "$python" -c "import dcn_meta.data" 2> /dev/null && files+=(tests/meta/data/test_source.py)
 
 # Nearly all the tests' time goes on compiling kernels, so they are dealt out to a process for each core.

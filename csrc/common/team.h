@@ -5,6 +5,7 @@
 #include <omp.h>
 #endif
 
+#include "../crowding.h"
 #include "memory.h"
 
 namespace dcn::DCN_ISA {
@@ -95,8 +96,14 @@ void parallel(const Call& call, double work, F body) {
   };
 #ifdef _OPENMP
   if (threads > 1) {
-#pragma omp parallel num_threads(threads)
-    member(omp_get_thread_num(), omp_get_num_threads());
+    const Clock::time_point start = Clock::now();
+    Clock::rep delay = 0;
+#pragma omp parallel num_threads(threads) reduction(max : delay)
+    {
+      delay = (Clock::now() - start).count();
+      member(omp_get_thread_num(), omp_get_num_threads());
+    }
+    note_start_delay(Clock::duration(delay));
   } else
 #endif
     member(0, 1);

@@ -1,25 +1,29 @@
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Generic
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from dcn_kernels.graphs.cuda import CudaGraph
-from dcn_kernels.graphs.replay import Recording
-from dcn_kernels.graphs.watch import Result, Surroundings, Watch
+from dcn_kernels.graphs.replay import TOO_LARGE, Recording
+from dcn_kernels.graphs.surroundings import Surroundings
+from dcn_kernels.graphs.watch import Result, Watch
+from dcn_kernels.tasks.trees import map_tensors
 
 
 class Captured(Generic[Result]):
     """What `capture` returns."""
 
-    def __init__(self, step: Callable[..., Result]) -> None:
+    def __init__(self, step: Callable[..., Result], warn: bool = True) -> None:
         self.active = False
         """Whether the last call bypassed the step's Python code."""
-        self._step = step
+        self.obstacle: str | None = None
+        """Why the last attempt to record it failed."""
+        self._step, self._warn = step, warn
         self._layout: list[Any] | None = None
         self._inputs: list[Tensor] = []
         self._written: set[int] = set()  # the arguments that the step changes in place
@@ -40,14 +44,14 @@ class Captured(Generic[Result]):
         result, self._calls = next(calls), calls
         for index in self._written:
             arguments[index].copy_(self._inputs[index])
-        return result
+        return map_tensors(Tensor.clone, result)  # a recording writes to the same memory again
 
     def _run(self) -> Result:
         versions = [x._version for x in self._inputs]
         result = self._step(*self._inputs)
         self._written.update(index for index, x in enumerate(self._inputs) if x._version != versions[index])
         # A replayed result has no graph. One kept alive would also tie the next call's gradients to this CUDA stream.
-        return tree_map_only(Tensor, Tensor.detach, result)
+        return map_tensors(Tensor.detach, result)
 
     def _each_call(self) -> Iterator[Result]:
         """Makes one call at a time. The longer a step has resisted recording, the rarer the attempts."""
@@ -61,43 +65,60 @@ class Captured(Generic[Result]):
     def _record_and_repeat(self) -> Iterator[Result]:
         """Watches two calls. If they work on the same memory, repeats the step while its surroundings stay the same."""
         device = self._inputs[0].device
-        graph = CudaGraph(device) if device.type == "cuda" else None
+        graph = _graph_for(device)
 
         def watched(watch: Watch) -> Result:
             return graph.warm_up(partial(watch.run, self._run)) if graph else watch.run(self._run)
 
         first = Watch(device) if graph else Recording(keep=False)
         yield watched(first)
-        if not first.repeatable:
-            return
+        if first.obstacle:
+            return self._give_up(first.obstacle)
         second: Any = Watch(device) if graph else Recording(keep=True)
-        surroundings = Surroundings(first)
+        surroundings = Surroundings(first, self._step)
         result = watched(second)
-        steady = second.repeatable and first.outside.keys() == second.outside.keys()
+        if second.obstacle or first.outside.keys() != second.outside.keys():
+            self._give_up(second.obstacle or "it keeps its state in new tensors")
+            yield result
+            return
         if graph:  # on a GPU, the recording is a call of its own
             yield result
-            if not (steady and surroundings.unchanged()):
+            if not surroundings.unchanged():
                 return
-            result = graph.capture(self._run)
+            try:
+                result = graph.capture(self._run)
+            except RuntimeError as error:  # nothing has run, so the next plain call takes this one's place
+                return self._give_up(str(error).partition("\n")[0])
         surroundings.step_ended()
+        self.obstacle = None
         yield result
         repeat = (graph or second).replay
-        while steady and surroundings.unchanged():
+        while surroundings.unchanged():
             repeat()
             surroundings.restore_grads()
             self.active = True
             yield result
+
+    def _give_up(self, obstacle: str) -> None:
+        self.obstacle = obstacle
+        if self._warn and obstacle != TOO_LARGE:
+            self._warn = False
+            warnings.warn(f"dk.capture runs the step as it is, because {obstacle}", RuntimeWarning, stacklevel=5)
+
+
+def _graph_for(device: torch.device) -> CudaGraph | None:
+    return CudaGraph(device) if device.type == "cuda" else None
 
 
 def capture(step: Callable[..., Result]) -> Captured[Result]:
     """Speed up a function of tensors that is called again and again, such as a training step with its optimiser.
 
     The first few calls run `step`; later ones repeat the tensor operations that it made, on the same memory. Its Python
-    code then no longer runs: its side effects do not recur, and the tensors that it returns are overwritten by the next
-    call. It runs again, and is recorded anew, when the mode of a module, a setting of an optimiser or the place of a
-    parameter changes. Any other Python value that it reads stays as it was, so pass what varies as a tensor.
+    code then no longer runs, so its side effects do not recur. It is recorded anew after a change to a module that it
+    uses, an optimiser's settings, a variable that it names, autocast or the backend. Pass whatever else varies as a
+    tensor.
 
-    A step that reads a tensor's value on the host, or keeps its state in new tensors, keeps running as it is. So does a
-    call with other shapes than the first, and on a CPU a step too large to gain.
+    A step that cannot be recorded, such as one that reads a tensor's value on the host, runs as it is and says once
+    why. So, silently, does a call with other shapes than the first, and on a CPU a step too large to gain.
     """
     return Captured(step)

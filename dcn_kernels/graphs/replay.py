@@ -20,6 +20,7 @@ from dcn_kernels.graphs.watch import Result, Watch, tensors_in
 
 MAX_BYTES = 64 << 20
 """A replay keeps every intermediate tensor. A step with more than this is bound by arithmetic, and runs as it is."""
+TOO_LARGE = "it is too large to gain"
 
 aten = torch.ops.aten
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
@@ -59,12 +60,10 @@ class Recording(Watch):
 
     def note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any, fresh: list[Tensor]) -> None:
         self._bytes += sum(y.untyped_storage().nbytes() for y in fresh)
-        self.repeatable = (
-            self._bytes <= MAX_BYTES
-            and func.namespace == "aten"
-            and func.overloadpacket not in _MOVE_MEMORY
-            and all(y.is_cpu for y in fresh)
-        )
+        if self._bytes > MAX_BYTES:
+            self.obstacle = TOO_LARGE
+        elif func.namespace != "aten" or func.overloadpacket in _MOVE_MEMORY:
+            self.obstacle = f"it calls {func}"
         if not self._keep or func.overloadpacket in _ALLOCATIONS or torch.Tag.inplace_view in func.tags:
             return
         if func is aten.lift_fresh.default:  # a constant, which the step may go on to change

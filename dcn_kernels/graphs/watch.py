@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -12,11 +13,16 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from dcn_kernels.tasks.snapshots import exclusive
+
 Result = TypeVar("Result")
 
 aten = torch.ops.aten
 _EXPORTS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
 _FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+
+
+_READS_VALUES = "it reads a tensor's values on the host"
 
 
 def tensors_in(tree: Any) -> Iterator[Tensor]:
@@ -29,6 +35,23 @@ def tensors_in(tree: Any) -> Iterator[Tensor]:
 
 def address(x: Tensor) -> int:
     return x.untyped_storage().data_ptr()
+
+
+@contextmanager
+def _noting_lookups(modules: set[nn.Module]) -> Iterator[None]:
+    """Collects the modules whose tensors or layers are looked up, as by a method other than `forward`."""
+    look_up = nn.Module.__getattr__
+
+    def noted(module: nn.Module, name: str) -> Any:
+        modules.add(module)
+        return look_up(module, name)
+
+    with exclusive:
+        nn.Module.__getattr__ = noted  # type: ignore[method-assign, assignment]
+        try:
+            yield
+        finally:
+            nn.Module.__getattr__ = look_up  # type: ignore[method-assign]
 
 
 class _Functions(TorchFunctionMode):
@@ -52,7 +75,8 @@ class Watch(TorchDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device = device
-        self.repeatable = True
+        self.obstacle: str | None = None
+        """Why the step cannot be repeated."""
         self.outside: dict[int, object] = {}
         """The memory that the step used but did not allocate, held so that no other takes its address."""
         self.leaves: list[Tensor] = []
@@ -62,6 +86,10 @@ class Watch(TorchDispatchMode):
         self._own = {0}
         self._random_state = torch.get_rng_state()
 
+    @property
+    def repeatable(self) -> bool:
+        return self.obstacle is None
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # True would import the compiler, which takes seconds
@@ -70,18 +98,23 @@ class Watch(TorchDispatchMode):
         with (
             register_module_forward_pre_hook(lambda module, _: self.modules.add(module)),
             register_optimizer_step_pre_hook(lambda optimizer, *_: self.optimizers.add(optimizer)),
+            _noting_lookups(self.modules),
             _Functions() as functions,
             self,
         ):
             result = step()
         self._check_generator()
-        self.repeatable &= not functions.reads_values
+        if functions.reads_values:
+            self.obstacle = self.obstacle or _READS_VALUES
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        if self.device.type == "cuda" and any(group.get("capturable") is False for group in groups):
+            self.obstacle = self.obstacle or "its optimiser was made without capturable=True"
         self.leaves = [x for x in functions.leaves if self.repeatable and address(x) not in self._own]
         return result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self.repeatable or func.namespace == "profiler":
+        if not self.repeatable or func.namespace in ("profiler", "prim"):
             return func(*args, **kwargs)
         if is_random := torch.Tag.nondeterministic_seeded in func.tags:
             self._check_generator()
@@ -89,7 +122,7 @@ class Watch(TorchDispatchMode):
         if is_random:
             self._random_state = torch.get_rng_state()
         inputs, outputs = list(tensors_in((args, *kwargs.values()))), list(tensors_in(result))
-        self.repeatable &= self._is_static(func, args, inputs, outputs, result)
+        self.obstacle = self.obstacle or self._find_obstacle(func, args, inputs, outputs, result)
         if self.repeatable:
             if func is aten.lift_fresh.default:
                 inputs = []
@@ -108,49 +141,22 @@ class Watch(TorchDispatchMode):
 
     def _check_generator(self) -> None:
         """Setting the generator's state, as activation checkpointing does, is not an operator."""
-        self.repeatable &= self._random_state.equal(torch.get_rng_state())
+        if not self._random_state.equal(torch.get_rng_state()):
+            self.obstacle = self.obstacle or "it sets the random generator's state"
 
-    def _is_static(self, func: Any, args: Any, inputs: list[Tensor], outputs: list[Tensor], result: Any) -> bool:
-        """Whether an operator only fills dense tensors, in a way that their values cannot redirect."""
+    def _find_obstacle(
+        self, func: Any, args: Any, inputs: list[Tensor], outputs: list[Tensor], result: Any
+    ) -> str | None:
+        """None if an operator only fills dense tensors, in a way that their values cannot redirect."""
         if any(x.layout != torch.strided or x._is_zerotensor() for x in inputs + outputs):
-            return False
+            return f"{func} has a tensor that is not dense"
+        if other := next((x.device for x in inputs + outputs if x.device != self.device), None):
+            return f"{func} has a tensor on {other}"  # a graph would freeze its value, or could not copy it
         if func is aten.lift_fresh.default:  # memory that cannot be resized is an array's, which Python may change
-            return result.untyped_storage().resizable()
+            is_constant = self.device.type == "cpu" and result.untyped_storage().resizable()
+            return None if is_constant else "it makes a tensor from Python's values"
         if func is aten.index.Tensor:
-            return not any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
-        if func._schema.is_mutable and any(x.device != self.device for x in tensors_in(args[0])):
-            return False
-        by_values = torch.Tag.dynamic_output_shape in func.tags or torch.Tag.data_dependent_output in func.tags
-        return not by_values and (result is None or isinstance(result, Tensor | tuple | list))
-
-
-class Surroundings:
-    """The Python state that a watched step depends on, and that ordinary training loops change between steps."""
-
-    def __init__(self, watch: Watch) -> None:
-        self._leaves, self._modules, self._optimizers = watch.leaves, list(watch.modules), list(watch.optimizers)
-        self._before = self._state()
-        self._grads: list[tuple[Tensor, Tensor | None]] = []
-
-    def step_ended(self) -> None:
-        """Note the gradients that the step left on its leaves."""
-        self._grads = [(leaf, leaf.grad) for leaf in self._leaves]
-
-    def unchanged(self) -> bool:
-        return self._state() == self._before
-
-    def restore_grads(self) -> None:
-        for leaf, grad in self._grads:
-            if leaf.grad is not grad:
-                leaf.grad = grad
-
-    def _state(self) -> list[object]:
-        settings = [
-            each for optimizer in self._optimizers for group in optimizer.param_groups for each in group.values()
-        ]
-        return [
-            torch.is_grad_enabled(),
-            [module.training for module in self._modules],
-            [(leaf.data_ptr(), leaf.requires_grad, leaf.grad is None) for leaf in self._leaves],
-            [id(each) if isinstance(each, Tensor | list) else each for each in settings],
-        ]
+            by_values = any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
+        else:
+            by_values = torch.Tag.dynamic_output_shape in func.tags or torch.Tag.data_dependent_output in func.tags
+        return _READS_VALUES if by_values or not (result is None or isinstance(result, Tensor | tuple | list)) else None

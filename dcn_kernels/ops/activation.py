@@ -14,7 +14,13 @@ def _shape(x: Tensor, *_: object) -> Shape:
     return tuple(x.shape)
 
 
-OP = Op(reference.activation, (True,), _shape, is_flat=lambda function, *_: function == _CODES["leaky_relu"])
+OP = Op(
+    reference.activation,
+    (True,),
+    _shape,
+    examples=[([(2, 1100)], (code, 1.5, 0.1)) for code in _CODES.values()],
+    is_flat=lambda function, *_: function == _CODES["leaky_relu"],
+)
 
 
 def activation(x: Tensor, function: str = "relu", scale: float = 1.0, negative_slope: float = 0.01) -> Tensor:
@@ -34,7 +40,7 @@ def activation(x: Tensor, function: str = "relu", scale: float = 1.0, negative_s
     options = _CODES[function], float(scale), float(negative_slope)
     if x.is_contiguous():
         return run(OP, options, x=x.view(1, -1) if x.numel() else x.view(0, 1))[0].view(x.shape)
-    order = sorted(range(x.dim()), key=lambda axis: -x.stride(axis) or -x.numel())
+    order = sorted(range(x.dim()), key=lambda axis: -x.stride()[axis] or -x.numel())
     in_memory = x.permute(order)
     y = run(OP, options, x=in_memory.reshape(1, -1))[0]
     return y.view(in_memory.shape).permute([order.index(axis) for axis in range(x.dim())])

@@ -18,7 +18,13 @@ def _saved_shape(x: Tensor, weight: Tensor, iterations: int, *_: int) -> Shape:
     return x.shape[0], positions, iterations, states, channels
 
 
-OP = Op(reference.capsule_route, (True, False), _shape, _saved_shape)
+OP = Op(
+    reference.capsule_route,
+    (True, False),
+    _shape,
+    examples=[([(2, 2, 3, 3, 16), (16, 9, 4)], (3, 3, 3, 1, 1, 1, 1, 1, 1))],
+    saved_shape=_saved_shape,
+)
 
 
 def capsule_route(

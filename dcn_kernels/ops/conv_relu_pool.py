@@ -9,6 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from dcn_kernels.backends.call import MEAN_POOL
 from dcn_kernels.backends.reference import conv_relu_pool as reference
 from dcn_kernels.backends.reference import patch_moments as moments_reference
 from dcn_kernels.ops.checks import Pair, Pool, check_shape, pool_code, pool_output, window, window_output
@@ -30,9 +31,21 @@ def _moments_shape(x: Tensor, *window: int) -> Shape:
 
 
 OP = Op(
-    reference.conv_relu_pool, (True, True, True), _shape, couples=((), (), ()), constant_input=0, low_precision=True
+    reference.conv_relu_pool,
+    (True, True, True),
+    _shape,
+    examples=[([(2, 2, 8, 8, 1), (2, 3, 3, 32, 1), (2, 32)], (MEAN_POOL, 3, 3, 1, 1, 1, 1, 1, 1))],
+    couples=((), (), ()),
+    constant_input=0,
+    low_precision=True,
 )
-MOMENTS_OP = Op(moments_reference.patch_moments, (True,), _moments_shape, constant_input=0)
+MOMENTS_OP = Op(
+    moments_reference.patch_moments,
+    (True,),
+    _moments_shape,
+    examples=[([(2, 2, 8, 8, 3)], (3, 3, 1, 1, 1, 1, 1, 1))],
+    constant_input=0,
+)
 
 
 def _check_images(x: Tensor, geometry: Shape) -> None:

@@ -16,6 +16,7 @@ OP = Op(
     reference.decoder_mix,
     (True, False, False, True),
     _shape,
+    examples=[([(2, 2, 64, 16), (64, 4, 16), (4,), (2, 2, 4)], (0.01,))],
     couples=((1, 3), (0, 3), (3,), (0, 1, 2)),
     low_precision=True,
 )

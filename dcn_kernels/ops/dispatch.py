@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dcn_kernels import backends, internals
 from dcn_kernels.backends.call import Options
-from dcn_kernels.ops import autograd, compiled
+from dcn_kernels.ops import autograd, compiled, verdicts
 from dcn_kernels.ops.op import Op, laid_out
 
 _HALF = (torch.float16, torch.bfloat16)
@@ -35,6 +35,8 @@ def _run(op: Op, options: Options, inputs: list[Any]) -> tuple[Tensor, Any]:
     first = inputs[0]
     backend, compiling = backends.choose(first), torch.compiler.is_compiling()
     if _needs_reference(op, inputs, compiling):
+        backend = "reference"
+    if backend == "triton" and not verdicts.trusted(op.name, first.device, first.dtype):
         backend = "reference"
     if first.shape[0] == 0:
         output, saved = op.allocate(inputs, options)

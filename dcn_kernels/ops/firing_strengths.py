@@ -21,7 +21,7 @@ def _shape(state: Tensor) -> Shape:
     return state.shape[0], 2 ** state.shape[1]
 
 
-OP = Op(reference.firing_strengths, (True,), _shape)
+OP = Op(reference.firing_strengths, (True,), _shape, examples=[([(19, 4)], ())])
 
 
 def firing_strengths(state: Tensor) -> Tensor:

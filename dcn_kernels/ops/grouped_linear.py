@@ -14,7 +14,14 @@ def _shape(x: Tensor, weight: Tensor) -> Shape:
     return x.shape[0], x.shape[1], weight.shape[0] * x.shape[2], weight.shape[1]
 
 
-OP = Op(reference.grouped_linear, (True, False), _shape, couples=((1,), (0,)), low_precision=True)
+OP = Op(
+    reference.grouped_linear,
+    (True, False),
+    _shape,
+    examples=[([(2, 2, 19, 32), (2, 16, 32)], ())],
+    couples=((1,), (0,)),
+    low_precision=True,
+)
 
 
 def grouped_linear(x: Tensor, weight: Tensor) -> Tensor:

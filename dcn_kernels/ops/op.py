@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -65,6 +65,9 @@ class Op:
     """For each input, whether its first axis is the tasks. The others are shared by all tasks."""
     shape: Callable[..., Shape]
     """The output's shape, from the arguments of `reference`."""
+    _: KW_ONLY
+    examples: Sequence[tuple[Sequence[Shape | None], Options]]
+    """Small cases on which Triton's kernels are checked: the shapes of `reference`'s tensors, and its options."""
     saved_shape: Callable[..., Shape] | None = None
     """The shape of what the forward pass keeps for the derivatives, if anything."""
     couples: tuple[tuple[int, ...], ...] | None = None

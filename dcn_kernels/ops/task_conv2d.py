@@ -13,7 +13,17 @@ def _shape(x: Tensor, weight: Tensor, bias: Tensor | None, *window: int) -> Shap
     return tasks, samples, *window_output(height, width, *window), weight.shape[3]
 
 
-OP = Op(reference.task_conv2d, (True, True, True), _shape, couples=((1,), (0,), ()), low_precision=True)
+OP = Op(
+    reference.task_conv2d,
+    (True, True, True),
+    _shape,
+    examples=[
+        ([(2, 2, 5, 5, 32), (2, 3, 3, 32, 32), (2, 32)], (3, 3, 1, 1, 1, 1, 1, 1)),
+        ([(2, 1, 1, 37, 40), (2, 1, 1, 35, 40), (2, 35)], (1, 1, 1, 1, 0, 0, 1, 1)),
+    ],
+    couples=((1,), (0,), ()),
+    low_precision=True,
+)
 
 
 def check_conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair, dilation: Pair) -> Shape:

@@ -12,7 +12,13 @@ def _shape(x: Tensor, *_: object) -> Shape:
     return tuple(x.shape)
 
 
-OP = Op(reference.task_layer_norm, (True, True, True), _shape, couples=((0, 1), (0,), ()))
+OP = Op(
+    reference.task_layer_norm,
+    (True, True, True),
+    _shape,
+    examples=[([(2, 19, 160), (2, 160), (2, 160)], (1e-5, 1))],
+    couples=((0, 1), (0,), ()),
+)
 
 
 def task_layer_norm(

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from dcn_kernels.backends.call import ELU, NO_ACTIVATION, RELU
+from dcn_kernels.backends.call import ELU, MAX_POOL, NO_ACTIVATION, RELU
 from dcn_kernels.backends.reference import task_norm as reference
 from dcn_kernels.ops.checks import Pool, check_shape, pool_code, pool_output
 from dcn_kernels.ops.dispatch import run
@@ -24,7 +24,13 @@ def _saved_shape(x: Tensor, *_: object) -> Shape:
     return x.shape[0], 2, x.shape[4]
 
 
-OP = Op(reference.task_norm, (True, True, True), _shape, _saved_shape)
+OP = Op(
+    reference.task_norm,
+    (True, True, True),
+    _shape,
+    examples=[([(2, 3, 6, 6, 32), (2, 32), (2, 32)], (3, 1e-5, RELU, MAX_POOL))],
+    saved_shape=_saved_shape,
+)
 
 
 def task_norm(

@@ -12,7 +12,13 @@ def _shape(tiles: Tensor, gain: Tensor, shift: Tensor, rows: int, columns: int, 
     return tiles.shape[0], tiles.shape[1], rows, columns
 
 
-OP = Op(reference.tile_norm, (True, False, False), _shape, couples=((0, 1), (0,), ()))
+OP = Op(
+    reference.tile_norm,
+    (True, False, False),
+    _shape,
+    examples=[([(2, 2, 16, 16), (2,), (2,)], (12, 20, 1e-5))],
+    couples=((0, 1), (0,), ()),
+)
 
 
 def tile_norm(tiles: Tensor, gain: Tensor, shift: Tensor, size: Pair | None = None, eps: float = 1e-5) -> Tensor:

@@ -115,7 +115,7 @@ class Router(TorchFunctionMode):
         if innermost and self.axis.is_batched and hasattr(func, "for_tasks"):
             return self._for_tasks(func, args)
         if self.axis.is_batched:
-            self.check_write(_target(func, args, kwargs))
+            self.check_write(write_target(func, args, kwargs))
         if func is fn.scaled_dot_product_attention:  # the other backends have no second derivative
             with sdpa_kernel(SDPBackend.MATH):
                 return func(*args, **kwargs)
@@ -213,7 +213,7 @@ class Router(TorchFunctionMode):
         return self.defer(block._replace(x=conv if isinstance(conv, Conv) else resolved(block.x)))
 
 
-def _target(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def write_target(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """What a call writes to."""
     name = getattr(func, "__name__", "")
     if name in _WRITERS or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):

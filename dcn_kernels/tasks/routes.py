@@ -147,8 +147,8 @@ def _attention(
     if not axis.is_batched:
         return attention(*tensors, *args, **options)
     with axis.outside():
-        q, k, v, mask = (x if x is None else _with_rank(axis.take(x), rank) for x in tensors)
-        mask = mask if axis.varies(attn_mask) else attn_mask
+        q, k, v = (_with_rank(axis.take(x), rank) for x in (query, key, value))
+        mask = _with_rank(axis.take(attn_mask), rank) if axis.varies(attn_mask) else attn_mask
         return axis.give(attention(q, k, v, mask, *args, **options))
 
 

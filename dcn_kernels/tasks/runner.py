@@ -28,7 +28,7 @@ _KEEPS_TENSORS = "it, or its loss, keeps tensors of the pass in a list or a dict
 
 _log = logging.getLogger("dcn_kernels.tasks")
 
-_keeps_tensors: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+keeps_tensors: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 """The networks that have been seen to store a tensor of their forward pass in a container."""
 
 Arguments = tuple[Any, Any, Any, Any]
@@ -73,7 +73,7 @@ def run(
     if len(set(counts.values())) != 1 or 0 in counts.values():
         raise ValueError(f"the arguments must all be of the same tasks, and of at least one; their numbers: {counts}")
     grad_enabled = torch.is_grad_enabled()
-    with exclusive, _as_written(), torch.set_grad_enabled(grad_enabled):
+    with exclusive, as_written(), torch.set_grad_enabled(grad_enabled):
         runner = _Runner(net, named["weights"], then, norms, evaluate, max(counts.values()))
         result, norms.measured = runner.run((named["weights"], x, others, norms.given))
     if not grad_enabled and runner.kept_graph:
@@ -82,7 +82,7 @@ def run(
 
 
 @contextmanager
-def _as_written() -> Iterator[None]:
+def as_written() -> Iterator[None]:
     """Turns off compiled code, which has no second derivative, and transformer layers' path for stock weights."""
     is_compiler_loaded = "torch._dynamo" in sys.modules and not torch.compiler.is_compiling()
     fast_path = torch.backends.mha.get_fastpath_enabled()
@@ -130,7 +130,7 @@ class _Runner:
             try:
                 if any(internals.has_hooks(module, pre_hooks=False) for module in self.modules.values()):
                     raise Unbatchable("it has hooks, which must see each task's own tensors")
-                if self.net in _keeps_tensors:
+                if self.net in keeps_tensors:
                     raise Unbatchable(_KEEPS_TENSORS)
                 if trees.is_stacked(arguments):
                     return self._together(arguments, self.tasks, fuse, attributes)
@@ -159,7 +159,7 @@ class _Runner:
                 for x in escaped:  # as a loop would leave it
                     with axis.outside():
                         internals.become(x, axis.take(x)[-1])
-                _keeps_tensors.add(self.net)
+                keeps_tensors.add(self.net)
                 raise Unbatchable(_KEEPS_TENSORS)
         return found
 
@@ -218,7 +218,7 @@ class _Runner:
                 f"the batch norms of {type(self.net).__name__} take all the tasks as one batch, but these tasks must "
                 f"run one at a time: {self.reason}. Pass batch_norm='support' to give each task its own statistics"
             )
-        sizes, output = [len(trees.tensors(task)[0]) for task in tasks], _forward(self.net, _copied(joined))
+        sizes, output = [len(trees.tensors(task)[0]) for task in tasks], call_with(self.net, _copied(joined))
         if any(y.shape[:1] != (sum(sizes),) for y in trees.tensors(output)):
             raise ValueError("a network whose batch norms span the tasks must return a row for each sample")
         if self.then is None and not isinstance(x, TaskList):
@@ -235,7 +235,7 @@ class _Runner:
             if not self.grad_enabled and any(each.requires_grad and each.is_leaf for each in inputs):
                 router.takes_derivatives()
             with Assigned((place, weights[name]) for place, name in self.places):
-                output = _forward(self.net, x)
+                output = call_with(self.net, x)
                 weights = {name: table[key] for (table, key), name in self.places}
             result = output if self.then is None else self.then(output, weights, *others)
             self.kept_graph |= torch.is_grad_enabled()
@@ -249,7 +249,8 @@ class _Runner:
                 module.train()
 
 
-def _forward(net: nn.Module, x: Any) -> Any:
+def call_with(net: nn.Module, x: Any) -> Any:
+    """`net` on one task's input."""
     if isinstance(x, dict):
         return net(**x)
     return net(*x) if type(x) is tuple else net(x)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from dcn_kernels import internals
 
-_CONSTANTS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+CONSTANTS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 
 
 class TaskList(list):
@@ -30,7 +30,7 @@ def _children(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
         return list(tree.values()), lambda values: dict(zip(tree, values, strict=True))
     if kind in (tuple, list, TaskList):
         return list(tree), kind
-    if isinstance(tree, (Tensor, *_CONSTANTS)):
+    if isinstance(tree, (Tensor, *CONSTANTS)):
         return None
     if (found := internals.tree_children(tree)) or not dataclasses.is_dataclass(tree) or isinstance(tree, type):
         return found
@@ -66,7 +66,7 @@ def tensors(tree: Any) -> list[Tensor]:
 
 def is_opaque(leaf: Any) -> bool:
     """Whether a leaf is an object that could hide tensors."""
-    return not isinstance(leaf, (Tensor, *_CONSTANTS))
+    return not isinstance(leaf, (Tensor, *CONSTANTS))
 
 
 def layout(tree: Any) -> Any:

@@ -1,12 +1,16 @@
+import contextlib
 import copy
+from argparse import Namespace
 
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import dcn_kernels as dk
-from dcn_kernels.graphs import replay
+from dcn_kernels.graphs import capture, replay, watch
+from dcn_meta import MAML
 from dcn_meta.models import LearnerSpec, build_learner
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
@@ -93,9 +97,9 @@ def test_replay_is_faithful(step):
 )
 def test_a_step_that_reads_values_keeps_running_as_it_is(step):
     captured = dk.capture(step)
-    for x in torch.randn(16, 3):
-        assert torch.equal(captured(x), step(x))
-        assert not captured.active
+    with pytest.warns(RuntimeWarning, match="runs the step as it is, because it") as warned:
+        assert all(torch.equal(captured(x), step(x)) and not captured.active for x in torch.randn(16, 3))
+    assert len(warned) == 1
 
 
 def test_a_large_step_keeps_running_as_it_is(monkeypatch):
@@ -185,6 +189,7 @@ class Checkpointed(Loop):
         return loss.detach()
 
 
+@pytest.mark.filterwarnings("ignore:dk.capture runs the step")
 @pytest.mark.parametrize(
     ("loop", "replays"),
     [
@@ -216,6 +221,7 @@ def test_an_argument_changes_in_place():
     assert x.tolist() == [6, 6]
 
 
+@pytest.mark.filterwarnings("ignore:dk.capture runs the step")
 def test_an_array_is_read_afresh_and_left_alone():
     array = torch.zeros(1).numpy()
     step = dk.capture(lambda x: x + torch.from_numpy(array))
@@ -231,3 +237,91 @@ def test_a_call_after_an_error_works():
             assert step(torch.tensor([2])) == 2
         with pytest.raises(IndexError):
             step(torch.tensor([3]))
+
+
+def test_each_result_keeps_its_value():
+    step = dk.capture(lambda x: {"double": 2 * x})
+    results = [step(torch.tensor([float(index)])) for index in range(8)]
+    assert step.active
+    assert [result["double"].item() for result in results] == list(range(0, 16, 2))
+
+
+@pytest.mark.parametrize(
+    "change",
+    ["steps", "lr", "mode", "layer", "attribute", "hook", "variable", "dict", "namespace", "autocast", "backend"],
+)
+def test_a_change_after_the_recording_takes_effect(change):
+    net, x = nn.Sequential(nn.Linear(3, 8), nn.LeakyReLU(), nn.Dropout(), nn.Linear(8, 3)), torch.randn(2, 5, 3)
+    learner, scale, table, arguments = MAML(net, lr=0.1), 1.0, {"scale": 1.0}, Namespace(scale=1.0)
+
+    def plain(x):
+        loss = learner.meta_loss(x, x.sin(), x, x.cos()) * scale * table["scale"] * arguments.scale
+        return loss.detach(), dk.backends.selected()
+
+    step, context = dk.capture(plain), contextlib.nullcontext()
+    for _ in range(5):
+        step(x)
+    assert step.active
+    match change:
+        case "steps" | "lr":
+            setattr(learner, change, 3)
+        case "mode":
+            learner.eval()
+        case "layer":
+            net[1] = nn.Tanh()
+        case "attribute":
+            net[1].negative_slope = 0.5
+        case "hook":
+            net[1].register_forward_hook(lambda module, inputs, output: -output)
+        case "variable":
+            scale = 2.0
+        case "dict":
+            table["scale"] = 2.0
+        case "namespace":
+            arguments.scale = 2.0
+        case _:
+            context = torch.autocast("cpu") if change == "autocast" else dk.use_backend("reference")
+    with context:
+        results = [torch.manual_seed(1) and each(x) for each in (step, plain)]
+    assert results[0] == results[1]
+
+
+def scheduled(x):
+    return x * torch.ones(())  # as fused Adam reads a rate that is a tensor on the CPU
+
+
+@pytest.mark.parametrize(
+    ("step", "obstacle"),
+    [
+        (lambda x: x.sin() * 2, None),
+        (scheduled, "has a tensor on cpu"),
+        (lambda x: x.sum().cpu(), "has a tensor on cpu"),
+        (lambda x: torch.ops.aten.index(x, [None, torch.arange(2)]), "has a tensor on cpu"),
+        (lambda x: torch.ops.aten.lift_fresh(x), "from Python's values"),
+        (lambda x: torch.optim.Adam([nn.Parameter(x)], foreach=False).step(), "capturable"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_what_a_cuda_graph_cannot_hold_is_found_beforehand(step, obstacle):
+    watcher = watch.Watch(torch.device("cuda", 0))
+    with FakeTensorMode():
+        x = torch.empty(2, 3, device="cuda:0")
+        watcher._check_generator = lambda: None  # its state cannot be read under fake tensors
+        watcher.run(lambda: step(x))
+    assert watcher.obstacle is None if obstacle is None else obstacle in watcher.obstacle
+
+
+def test_a_graph_that_fails_to_record_leaves_a_working_step(monkeypatch):
+    class Failing:
+        def warm_up(self, step):
+            return step()
+
+        def capture(self, step):
+            raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(capture, "_graph_for", lambda device: Failing())
+    total = torch.zeros(())
+    step = dk.capture(lambda x: total.add_(x))
+    with pytest.warns(RuntimeWarning, match="not permitted when stream is capturing") as warned:
+        assert [step(torch.ones(())).item() for _ in range(20)] == list(range(1, 21))
+    assert len(warned) == 1

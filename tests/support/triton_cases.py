@@ -9,8 +9,16 @@ from unittest import mock
 import torch
 
 import dcn_kernels as dk
+from dcn_kernels.ops import verdicts
 from support.devices import DEVICE
 from support.ops import Case, assert_agree, three_orders
+
+TRUSTED = verdicts.trusted
+
+
+def trust_every_kernel():
+    """Or the reference would stand in for a faulty kernel, and hide it from the tests."""
+    verdicts.trusted = lambda *_: True
 
 
 def backend_modules():

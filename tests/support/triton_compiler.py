@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 
 import dcn_kernels as dk
+from dcn_kernels.ops import verdicts
 from support.devices import tf32
 from support.ops import three_orders
 from support.triton_cases import IMAGES, MODELS, backend_modules
@@ -66,6 +67,7 @@ def record(action, capability=None):
         stack.enter_context(mock.patch.object(JITFunction, "run", run))
         backend = dk.backends.fused("triton")
         stack.enter_context(mock.patch.multiple(backend, unavailable=lambda: None, refuses=lambda *_: None))
+        stack.enter_context(mock.patch.object(verdicts, "trusted", return_value=True))
         stack.enter_context(dk.use_backend("triton"))
         action()
     return launches

@@ -24,6 +24,7 @@ def info(as_json: Json = False) -> None:
     import torch
 
     import dcn_kernels as dk
+    from dcn_kernels.ops import verdicts
 
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     facts = {
@@ -36,6 +37,9 @@ def info(as_json: Json = False) -> None:
         **{f"backend {name}": state for name, state in dk.backend_info().items()},
         **{f"extra {extra}": ", ".join(f"{p} {_version(p)}" for p in packages) for extra, packages in _EXTRAS.items()},
     }
+    if dk.backend_info()["triton"].startswith("available"):
+        found = verdicts.remembered(torch.device("cuda" if gpus else "cpu"))
+        facts |= {f"kernels of {name}": verdict for name, verdict in found.items()}
     if as_json:
         say(json.dumps(facts))
         return

@@ -27,7 +27,7 @@ def mean_in_groups(objective: Objective, learner: nn.Module, batch: tuple[Any, .
 
     parameters = [each for each in learner.parameters() if each.requires_grad]
     device = trees.tensors(batch)[0].device
-    if _needs_scale(parameters, device) or any(not p.is_leaf or internals.has_gradient_hooks(p) for p in parameters):
+    if not can_finish_early(parameters, device):
         return torch.stack(list(shares(batch))).sum()
     inputs = [x for x in trees.tensors(batch) if x.requires_grad]
     detached = trees.map_tensors(lambda x: x.detach().requires_grad_() if x.requires_grad else x, batch)
@@ -37,7 +37,7 @@ def mean_in_groups(objective: Objective, learner: nn.Module, batch: tuple[Any, .
     totals: list[Tensor | None] = [None] * len(leaves)
     values, unfinished, first_node = [], [], internals.next_node_number()
     for share in shares(detached):
-        reached, is_older = _reach(share, first_node)
+        reached, is_older = reach(share, first_node)
         if not reached or not reached <= set(leaves):  # the loss uses some other tensor that needs a gradient
             unfinished.append(share)
             continue
@@ -59,16 +59,17 @@ def mean_in_groups(objective: Objective, learner: nn.Module, batch: tuple[Any, .
         wanted = [*parameters, *(x for x in trees.tensors(own) if x.requires_grad)]
         return list(torch.autograd.grad(total, wanted, create_graph=True, allow_unused=True))
 
-    return _Finished.apply(torch.stack(values).sum(), totals, with_graph, *parameters, *inputs)
+    return Finished.apply(torch.stack(values).sum(), totals, with_graph, *parameters, *inputs)
 
 
-def _needs_scale(parameters: list[nn.Parameter], device: torch.device) -> bool:
-    """Whether gradients are float16, which underflow unless the backward pass starts from a scaled loss."""
-    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) == torch.float16
-    return autocast or any(each.dtype == torch.float16 for each in parameters)
+def can_finish_early(parameters: list[nn.Parameter], device: torch.device) -> bool:
+    """Whether these gradients may be taken before the backward pass. In float16 they need its scaled loss."""
+    if torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) == torch.float16:
+        return False
+    return all(p.is_leaf and p.dtype != torch.float16 and not internals.has_gradient_hooks(p) for p in parameters)
 
 
-def _reach(x: Tensor, first_node: int) -> tuple[set[Tensor], bool]:
+def reach(x: Tensor, first_node: int) -> tuple[set[Tensor], bool]:
     """The tensors that `x.backward()` would give a gradient, and whether its graph began before `first_node`."""
     waiting: list[Any] = [x.grad_fn] if x.grad_fn else []
     seen, leaves = set(waiting), set()
@@ -82,7 +83,7 @@ def _reach(x: Tensor, first_node: int) -> tuple[set[Tensor], bool]:
     return leaves, any(internals.node_number(node) < first_node for node in seen)
 
 
-class _Finished(torch.autograd.Function):
+class Finished(torch.autograd.Function):
     """A scalar whose gradients are already known. If they are to be differentiated, `with_graph` finds them again."""
 
     @staticmethod

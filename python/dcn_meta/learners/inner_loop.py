@@ -14,6 +14,7 @@ from dcn_kernels import internals, tasks
 from dcn_kernels.tasks import trees
 from dcn_kernels.tasks.norms import Choice
 from dcn_kernels.tasks.recompute import recomputed
+from dcn_kernels.tasks.runner import call_with
 from dcn_meta.learners import memory
 from dcn_meta.learners.base import check_task
 from dcn_meta.learners.inputs import Tasks, check_inputs, check_targets, ordinary
@@ -146,10 +147,6 @@ class InnerLoopLearner(NetworkLearner[Adapted]):
         else:
             super().__setattr__(name, value)
 
-    def _is_built_in(self) -> bool:
-        """A subclass from elsewhere may have attributes of its own under the settings' names."""
-        return type(self).__module__.startswith(__package__ or "")
-
     def train(self, mode: bool = True) -> Any:
         """`net` keeps its own modes, which say what its batch norms do. Evaluation switches it for each pass alone."""
         modes = [(module, module.training) for module in self.net.modules()]
@@ -280,6 +277,18 @@ class InnerLoopLearner(NetworkLearner[Adapted]):
         if loss is default_loss:
             return mean_loss(loss, found[0], y, name), found[1]
         return (torch.stack(found[0]) if isinstance(found[0], list) else found[0]).mean(), found[1]
+
+    def _rehearse(self, support_x: Any, support_y: Any, query_x: Any, *query_y: Any) -> Any:
+        support, queries = (call_with(self.embedding, x) for x in (support_x, query_x))
+        results = [call_with(self.net, support), call_with(self.net, queries), self._rehearse_start(support)]
+        losses = self.loss if self.inner_loss is None else self.inner_loss, self.loss
+        for loss, output, target in zip(losses, results[:2], (support_y, *query_y), strict=False):
+            if loss is not default_loss:
+                results.append(loss(output, target, **({"weights": self._adapted()} if takes_weights(loss) else {})))
+        return results
+
+    def _rehearse_start(self, support: Any) -> Any:
+        """The same for the networks that `start` runs."""
 
     # Memory.
 

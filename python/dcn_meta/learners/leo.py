@@ -2,11 +2,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
+from dcn_kernels.tasks.runner import call_with
 from dcn_meta.learners.context import gaussian, generated_layers, lent
 from dcn_meta.learners.inner_loop import Adapted, InnerLoopLearner, InnerOptions, Weights
 from dcn_meta.learners.inputs import Tasks
@@ -75,6 +77,9 @@ class LEO(InnerLoopLearner):
         initial = torch.addcmul(mean, log_scale.exp(), torch.randn_like(mean)) if self.training else mean
         codes = {name: code for name, code in self._split(initial).items() if self._selection.includes(name)}
         return Encoded(super().start(support, targets).values | codes, mean=mean, log_scale=log_scale, initial=initial)
+
+    def _rehearse_start(self, support: Any) -> Any:
+        return [call_with(encoder, support) for encoder in self.encoders]
 
     def _split(self, codes: Tensor) -> dict[str, Tensor]:
         sizes = self._code_sizes()

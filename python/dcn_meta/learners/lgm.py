@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from dcn_kernels.nn import GeneratedLayer, Weights
 from dcn_kernels.tasks.norms import Choice
+from dcn_kernels.tasks.runner import call_with
 from dcn_meta.learners.base import check_task
 from dcn_meta.learners.context import gaussian, generated_layers, lent
 from dcn_meta.learners.inputs import Tasks, check_inputs
@@ -110,6 +111,12 @@ class LGMNet(MetricLearner[Generated]):
             for weights, keys, statistics in zip(state.weights, state.keys, state.statistics, strict=True)
         ]
         return in_a_row(self._standalone(self.embedding, task, state.embedding_statistics), _LogMean(networks))
+
+    def _rehearse(self, support_x: Any, support_y: Any, query_x: Any, *query_y: Any) -> Any:
+        support, queries = (call_with(self.embedding, x) for x in (support_x, query_x))
+        return super()._rehearse(support, support_y, queries), None if self.encoder is None else call_with(
+            self.encoder, support
+        )
 
     def _codes(self, mean: Tensor, log_variance: Tensor, samples: int) -> Tensor:
         """`[networks, layers, T, code_size]`"""

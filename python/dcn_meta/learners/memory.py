@@ -21,6 +21,8 @@ CPU_BUDGET = 256 << 20
 """The bytes of graph to keep on a CPU. That much arithmetic dwarfs the Python that one more group of tasks costs."""
 GPU_SHARE = 1 / 4
 """The same on a GPU, as a share of its memory."""
+SMALL = 16 << 20
+"""The bytes of graph in one pass over all the tasks below which Python may take longer than the arithmetic."""
 KEPT_STEPS = 2
 """The last inner steps, which are never recomputed."""
 
@@ -57,7 +59,13 @@ class Costs:
         if internals.transformed() or internals.traced() or device.type == "meta" or _is_capturing(device):
             return Cost()
         shapes = [(each.shape, each.dtype) for each in trees.tensors(task)]
-        key = (device, *shapes, *((each.shape, each.requires_grad) for each in learner.parameters()))
+        key = (
+            device,
+            learner.training,
+            torch.is_grad_enabled(),
+            *shapes,
+            *((each.shape, each.requires_grad) for each in learner.parameters()),
+        )
         if key not in self._known:
             if len(self._known) == _MOST_SHAPES:
                 self._known.clear()

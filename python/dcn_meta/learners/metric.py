@@ -16,9 +16,10 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from dcn_kernels.tasks import trees
 from dcn_kernels.tasks.norms import Choice
+from dcn_kernels.tasks.runner import call_with
 from dcn_meta.learners.base import State
 from dcn_meta.learners.inputs import Tasks, check_inputs, check_targets
-from dcn_meta.learners.losses import Loss
+from dcn_meta.learners.losses import Loss, default_loss
 from dcn_meta.learners.network import NetworkLearner, Statistics
 
 
@@ -94,6 +95,13 @@ class MetricLearner(NetworkLearner[State], ABC):
             if least < 0 or most >= ways:
                 raise ValueError(f"support_y has labels from {least} to {most}; they must be from 0 to {ways - 1}")
         return (support_y[..., None] == torch.arange(ways, device=support_y.device)).to(self.log_temperature.dtype)
+
+    def _can_replay(self, batch: tuple[Tasks, ...]) -> bool:
+        """Without `ways`, and in evaluation, the classes are counted on the host."""
+        return self.training and self.ways is not None and self.loss is default_loss and super()._can_replay(batch)
+
+    def _rehearse(self, support_x: Any, support_y: Any, query_x: Any, *query_y: Any) -> Any:
+        return [call_with(self.net, x) for x in (support_x, query_x)]
 
     def _keys(self, x: Tasks, y: Tasks, weights: Mapping[str, Any] | None = None) -> tuple[Tensor, Statistics]:
         """The support sets' features `[T, N, D]`, and the network's statistics."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abc import ABC
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dcn_kernels import tasks
+from dcn_kernels import backends, tasks
 from dcn_kernels.tasks import trees
 from dcn_kernels.tasks.norms import NORMS, Choice, Source, check_choice
 from dcn_kernels.tasks.snapshots import exclusive
@@ -20,6 +20,7 @@ from dcn_meta.learners.base import Learner, State
 from dcn_meta.learners.groups import mean_in_groups
 from dcn_meta.learners.inputs import Tasks, check_inputs, check_targets
 from dcn_meta.learners.losses import Loss
+from dcn_meta.learners.replays import Replays
 
 Statistics = Any
 """What a network's batch norms took from the support sets, as `Norms.measured` has it."""
@@ -41,7 +42,7 @@ class NetworkLearner(Learner[State], ABC):
         if transductive and batch_norm not in ("auto", "batch"):
             raise ValueError(f"transductive=True means batch_norm='batch', not {batch_norm!r}")
         self.batch_norm: Choice = "batch" if transductive else check_choice(batch_norm)
-        self._costs = memory.Costs()
+        self._costs, self._replays = memory.Costs(), Replays()
 
     @property
     def transductive(self) -> bool:
@@ -89,7 +90,33 @@ class NetworkLearner(Learner[State], ABC):
             size = memory.group_size(self._cost(*batch[:2]), self._passes(), support_x, query_x)
             if size < count:
                 return mean_in_groups(self._objective, self, batch, count, size)
-        return self._objective(*batch)
+        return self._replays.call(self, self._objective, batch)
+
+    def forward(self, support_x: Tasks, support_y: Tasks, query_x: Tasks) -> Tasks:
+        if self._tracks_gradients():
+            return self._answers(support_x, support_y, query_x)
+        support_x, count = check_inputs("support_x", support_x)
+        batch = support_x, check_targets("support_y", support_y, count), check_inputs("query_x", query_x, count)[0]
+        return self._replays.call(self, self._answers, batch)
+
+    def _answers(self, *batch: Tasks) -> Tasks:
+        return super().forward(*batch)
+
+    def _is_built_in(self) -> bool:
+        """False for a subclass from elsewhere, whose own code may do anything."""
+        return type(self).__module__.startswith(__package__ or "")
+
+    def _can_replay(self, batch: tuple[Tasks, ...]) -> bool:
+        """Whether `_rehearse` runs all the code from elsewhere that a call on `batch` would, and the call is small."""
+        if not (self._is_built_in() and trees.is_stacked(batch)) or backends.selected() == "reference":
+            return False
+        with torch.inference_mode(False):
+            cost = self._cost(*batch[:2])
+        return not cost.stateful and cost.size * len(trees.tensors(batch)[0]) < memory.SMALL
+
+    @abstractmethod
+    def _rehearse(self, support_x: Any, support_y: Any, query_x: Any, *query_y: Any) -> Any:
+        """Calls the user's networks and losses on one task, as a call would, and returns their results."""
 
     def _objective(self, *batch: Tasks) -> Tensor:
         """`meta_loss`, on all these tasks at once."""

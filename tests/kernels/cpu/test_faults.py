@@ -1,5 +1,8 @@
 """What goes wrong in fused kernels, ruled out for the C++ backend."""
 
+import os
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -281,3 +284,33 @@ def test_the_first_blocks_ops_give_images_their_gradient(mapped):
 def test_tracing_before_dispatch_sees_the_computation():
     traced, state = make_fx(dk.firing_strengths, pre_dispatch=True)(randn(2, 3)), randn(2, 3)
     torch.testing.assert_close(traced(state), dk.firing_strengths(state))
+
+
+OUT_OF_MEMORY = """
+import re, resource, torch, dcn_kernels as dk
+torch.set_num_threads(2)
+x, weight = torch.randn(1, 8, 16, 16, 512).movedim(4, 2), torch.randn(1, 3, 3, 500, 512, requires_grad=True)
+y = dk.task_conv2d(x, weight.permute(0, 3, 4, 1, 2), padding=1)
+grad, outcomes = torch.ones_like(y), set()
+torch.autograd.grad(y, weight, grad, retain_graph=True)
+for megabytes in range(0, 200, 2):
+    used = int(re.search(r"VmSize:\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
+    resource.setrlimit(resource.RLIMIT_AS, (used + (megabytes << 20), resource.RLIM_INFINITY))
+    try:
+        torch.autograd.grad(y, weight, grad, retain_graph=True)
+        break
+    except (MemoryError, RuntimeError) as error:
+        outcomes.add(type(error).__name__)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+print("MemoryError" in outcomes, megabytes < 198)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_thread_that_runs_out_of_memory_does_not_leave_the_other_waiting():
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536", "MALLOC_ARENA_MAX": "1"}
+    done = subprocess.run(
+        [sys.executable, "-c", OUT_OF_MEMORY], env=environment, capture_output=True, text=True, timeout=60
+    )
+    assert done.stdout == "True True\n", done.stderr

@@ -2,10 +2,13 @@
 
 import importlib.util
 import inspect
+from unittest import mock
 
 import pytest
 
+from dcn_kernels.ops import verdicts
 from support.devices import GPU, tf32
+from support.triton_cases import trust_every_kernel
 from support.triton_memory import watch_interpreter
 from support.workers import call_in_file, worker
 
@@ -20,13 +23,14 @@ def _interpreter():
     _needs_triton()
     with worker(TRITON_INTERPRET="1") as call:
         call(watch_interpreter)
+        call(trust_every_kernel)
         yield call
 
 
 @pytest.fixture
 def kernels(request):
     """A test that uses this runs on the GPU, or else in the interpreter's process. It can take no other fixture."""
-    with tf32():
+    with tf32(), mock.patch.object(verdicts, "trusted", return_value=True):
         yield None if GPU else request.getfixturevalue("_interpreter")
 
 

@@ -1,0 +1,150 @@
+"""Small calls of a learner, repeated without Python or autograd, and without being asked.
+
+What a user's code does can depend on anything. So each call first rehearses that code once, on one task, and a
+recording is used only if the rehearsal makes the very calls that it made when the recording began.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dcn_kernels import internals
+from dcn_kernels.graphs.capture import Captured
+from dcn_kernels.graphs.trace import Trace
+from dcn_kernels.nn import DCNLayer, GeneratedLayer
+from dcn_kernels.tasks import trees
+from dcn_kernels.tasks.norms import NORMS
+from dcn_kernels.tasks.runner import as_written, keeps_tensors
+from dcn_kernels.tasks.snapshots import Attributes, Circumstances, exclusive, host_draws
+from dcn_kernels.tasks.weights import Assigned
+from dcn_meta.learners.groups import Finished, can_finish_early, reach
+
+PATIENCE = 3
+"""How many calls of one kind run as they are before any is rehearsed."""
+
+_MOST_KINDS = 4
+
+Batch = tuple[Any, ...]
+
+
+class _Outsider(Exception):
+    """The loss depends on a tensor that needs a gradient and is not a parameter of the learner."""
+
+
+class _Kind:
+    """The calls of one method on one layout of inputs."""
+
+    def __init__(self) -> None:
+        self.plain_calls, self.patience = 0, PATIENCE
+        self.calls: list[Any] | None = None
+        self.captured: Captured[Any] | None = None
+
+    def back_off(self) -> None:
+        self.calls, self.captured, self.plain_calls, self.patience = None, None, 0, 8 * self.patience
+
+
+class Replays:
+    def __init__(self) -> None:
+        self._kinds: dict[Any, _Kind] = {}
+        self.active = False
+        """Whether the last call was a replay."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Replays, ()
+
+    def call(self, learner: Any, method: Callable[..., Any], batch: Batch) -> Any:
+        """`method(*batch)`. If the learner tracks gradients, that is a scalar."""
+        self.active = False
+        tracked, inputs = learner._tracks_gradients(), trees.tensors(batch)
+        if internals.is_observed() or not all(x.is_cpu and not x.requires_grad for x in inputs):
+            return method(*batch)
+        key = method.__name__, learner.training, tracked, trees.layout(batch)
+        with exclusive:
+            kind = self._kinds[key] = self._kinds.pop(key) if key in self._kinds else _Kind()
+            if len(self._kinds) > _MOST_KINDS:
+                del self._kinds[next(iter(self._kinds))]
+            if kind.plain_calls < kind.patience:
+                kind.plain_calls += 1
+            elif (result := self._replayed(kind, learner, method, batch)) is not None:
+                return result
+        return method(*batch)
+
+    def _replayed(self, kind: _Kind, learner: Any, method: Callable[..., Any], batch: Batch) -> Any:
+        """None if the call must run as it is."""
+        tracked, inputs = learner._tracks_gradients(), trees.tensors(batch)
+        parameters = [each for each in learner.parameters() if each.requires_grad] if tracked else []
+        circumstances = Circumstances(learner, inputs[0].device)
+        is_possible = (kind.captured or learner._can_replay(batch)) and can_finish_early(parameters, inputs[0].device)
+        calls = _rehearse(learner, batch, circumstances) if is_possible and (parameters or not tracked) else None
+        if calls is not None:
+            calls.append(list(map(id, parameters)))
+        if calls is None or (kind.calls is not None and calls != kind.calls):
+            was_active = kind.captured is not None and kind.captured.active
+            kind.back_off()
+            kind.patience = PATIENCE if was_active else kind.patience
+            return None
+        if kind.captured is None:
+            kind.calls, kind.captured = calls, Captured(_as_step(method, batch, parameters), warn=False)
+        try:
+            with torch.inference_mode(False), torch.set_grad_enabled(tracked):
+                result, grads = kind.captured(*inputs)
+        except Exception:  # running it as it is gives the proper error, if there is one
+            kind.back_off()
+            circumstances.reseed()
+            return None
+        self.active = kind.captured.active
+        if kind.captured.obstacle:
+            kind.back_off()
+
+        def with_graph() -> list[Tensor | None]:
+            with circumstances.again():
+                return list(torch.autograd.grad(method(*batch), parameters, create_graph=True, allow_unused=True))
+
+        return Finished.apply(result, grads, with_graph, *parameters) if tracked else result
+
+
+def _as_step(method: Callable[..., Any], batch: Batch, parameters: list[nn.Parameter]) -> Callable[..., Any]:
+    """`method` and its gradient, as a function of the batch's tensors."""
+    layout = trees.map_tensors(lambda x: x.new_empty(0), batch)
+
+    def step(*inputs: Tensor) -> tuple[Any, list[Tensor | None]]:
+        remaining, first_node = iter(inputs), internals.next_node_number()
+        result = method(*trees.map_tensors(lambda _: next(remaining), layout))
+        if not parameters:
+            return result, []
+        leaves, is_older = reach(result, first_node)
+        if is_older or not leaves <= set(parameters):
+            raise _Outsider
+        return result, list(torch.autograd.grad(result, parameters, allow_unused=True))
+
+    return step
+
+
+def _rehearse(learner: Any, batch: Batch, circumstances: Circumstances) -> list[Any] | None:
+    """The torch calls that the user's code makes on one task. None if it does anything that a replay would not."""
+    modules = list(learner.modules())
+    if any(internals.has_hooks(module) or module in keeps_tensors for module in modules):
+        return None
+    task, draws = trees.select(batch, 0), host_draws()
+    switched = [module for module in modules if not learner.training or isinstance(module, NORMS)]
+    values: list[Any] = [((vars(module), "training"), False) for module in switched]
+    try:
+        with as_written(), torch.inference_mode(False), torch.enable_grad():
+            task = trees.map_tensors(Tensor.clone, task)
+            with Trace(trees.tensors(task)) as trace:
+                for layer in (module for module in modules if isinstance(module, DCNLayer | GeneratedLayer)):
+                    values.append(((vars(layer), "tiles"), next(layer.parameters()).new_zeros(layer.form.size)))
+                with Assigned(values):
+                    attributes = Attributes(modules)
+                    trace.note(learner._rehearse(*task))
+                    is_pure = not attributes.changes()
+                    attributes.restore()
+        return trace.calls if is_pure and host_draws() == draws else None
+    except Exception:
+        return None
+    finally:
+        circumstances.reseed()

@@ -1,0 +1,161 @@
+"""Small calls are replayed without being asked, and give what running them would."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as fn
+from torch import nn
+
+from dcn_kernels.backends import cpu
+from dcn_meta import MAML
+from dcn_meta.learners import replays
+from support.learners import INNER_LOOP, METHODS, jittered, random_episodes, small_spec
+from support.networks import Custom, episodes
+from support.plain_loop import assert_close, plain_loss, with_gradients
+
+pytestmark = pytest.mark.skipif(bool(cpu.unavailable()), reason="the C++ extension is not built")
+
+CALLS = 9
+
+
+def history(make, batches, between=lambda learner, index: None, evaluate=False):
+    """Everything that a training loop sees, and which of its calls were replays."""
+    torch.manual_seed(0)
+    random.seed(0)
+    learner, seen, active = make().train(not evaluate), [], []
+    optimizer = torch.optim.SGD(learner.parameters(), 0.01)
+    for index, batch in enumerate(batches):
+        between(learner, index)
+        optimizer.zero_grad()
+        seen.append(learner(*batch[:3]) if evaluate else learner.meta_loss(*batch))
+        active.append(learner._replays.active)
+        if seen[-1].requires_grad:
+            (3 * seen[-1]).backward()
+            optimizer.step()
+    return ([each.detach() for each in seen], learner.state_dict(), torch.rand(1)), active
+
+
+def assert_as_without_replays(monkeypatch, *arguments, **options):
+    actual, active = history(*arguments, **options)
+    monkeypatch.setattr(replays, "PATIENCE", 10**9)
+    assert_close(actual, history(*arguments, **options)[0])
+    return active
+
+
+@pytest.mark.parametrize("network", ["mlp", "conv4"])
+@pytest.mark.parametrize("method", METHODS)
+def test_training(method, network, monkeypatch):
+    spec = small_spec(method, network, rates="log", inner_lr=0.01)
+    batches = [random_episodes(spec, tasks=1 if network == "conv4" else 2) for _ in range(CALLS)]
+    active = assert_as_without_replays(monkeypatch, lambda: jittered(spec), batches)
+    assert active[-1] or network == "conv4"
+
+
+@pytest.mark.parametrize("method", INNER_LOOP)
+def test_evaluation(method, monkeypatch):
+    spec = small_spec(method, "mlp", eval_steps=2)
+    batches = [random_episodes(spec) for _ in range(CALLS)]
+    assert assert_as_without_replays(monkeypatch, lambda: jittered(spec), batches, evaluate=True)[-1]
+
+
+SETTINGS = {}
+
+
+def forward(m, x):
+    x = m.body(x * SETTINGS["nested"]["scale"] + SETTINGS["tensor"])
+    return x.flip(1) if SETTINGS["flip"] else x
+
+
+def loss(output, target):
+    return fn.cross_entropy(output, target, label_smoothing=SETTINGS["smoothing"])
+
+
+def make():
+    SETTINGS.update(nested={"scale": 1.0}, tensor=torch.zeros(4).double(), flip=False, smoothing=0.0)
+    body = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Dropout(0.2), nn.Tanh(), nn.Linear(5, 3))
+    return MAML(Custom(forward, body=body).double(), 2, 0.1, loss=loss, step_weights=[0.5, 0.5])
+
+
+CHANGES = {
+    "a global number": lambda learner: SETTINGS["nested"].update(scale=2.0),
+    "a global tensor": lambda learner: SETTINGS.update(tensor=torch.ones(4).double()),
+    "a tensor's values": lambda learner: SETTINGS["tensor"].add_(1),
+    "a branch": lambda learner: SETTINGS.update(flip=True),
+    "the loss's setting": lambda learner: SETTINGS.update(smoothing=0.3),
+    "the loss": lambda learner: setattr(learner, "loss", fn.cross_entropy),
+    "lr": lambda learner: setattr(learner, "lr", 0.3),
+    "a step's weight": lambda learner: learner.step_weights.__setitem__(0, 2.0),
+    "batch_norm": lambda learner: setattr(learner, "batch_norm", "batch"),
+    "first_order": lambda learner: setattr(learner, "first_order", True),
+    "dropout": lambda learner: setattr(learner.net.body[2], "p", 0.6),
+    "a norm's mode": lambda learner: learner.net.body[1].eval(),
+    "a norm's momentum": lambda learner: setattr(learner.net.body[1], "momentum", 0.9),
+    "the mode": lambda learner: learner.eval(),
+    "a layer": lambda learner: learner.net.body.__setitem__(3, nn.ReLU()),
+    "freezing": lambda learner: learner.net.body[0].requires_grad_(False),
+    "new memory": lambda learner: learner.float().double(),
+    "a hook": lambda learner: learner.net.register_forward_hook(lambda module, inputs, output: -output),
+    "a gradient hook": lambda learner: learner.net.body[0].weight.register_hook(lambda grad: 2 * grad),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_replay_is_never_stale(change, monkeypatch):
+    def between(learner, index):
+        if index == CALLS:
+            CHANGES[change](learner)
+
+    assert assert_as_without_replays(monkeypatch, make, [episodes(4) for _ in range(CALLS + 3)], between)[CALLS - 1]
+
+
+ARRAY = np.ones(4)
+
+
+def stores(m, x):
+    m.output = m.layer(x)
+    return m.output
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda m, x: m.layer(x) if x.sum() > 0 else -m.layer(x),
+        lambda m, x: m.layer(x) if random.random() < 0.9 else -m.layer(x),
+        lambda m, x: m.layer(x * torch.as_tensor(ARRAY)),
+        lambda m, x: m.layer(x) * m.outsiders[0],
+        stores,
+    ],
+)
+def test_what_is_never_replayed(run, monkeypatch):
+    def make():
+        return MAML(Custom(run, layer=nn.Linear(4, 3), outsiders=[torch.ones(3, requires_grad=True)]).double())
+
+    assert not any(assert_as_without_replays(monkeypatch, make, [episodes(4) for _ in range(CALLS)]))
+
+
+def warmed_up():
+    learner, batch = MAML(nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3)).double(), 2, 0.1), episodes(4)
+    for _ in range(CALLS):
+        learner.meta_loss(*batch)
+    assert learner._replays.active
+    return learner, batch
+
+
+def test_two_replays_can_share_a_backward_pass_and_be_differentiated_twice():
+    (learner, batch), other, results = warmed_up(), episodes(4), []
+    for objective in (lambda batch: learner.meta_loss(*batch), lambda batch: plain_loss(learner.net, batch, 2, 0.1)):
+        total = objective(batch) * objective(other)
+        first = torch.autograd.grad(total, list(learner.parameters()), retain_graph=True)
+        again = torch.autograd.grad(total, list(learner.parameters()), create_graph=True)
+        results.append((first, with_gradients(sum(grad.square().sum() for grad in again), learner)))
+    assert_close(*results)
+
+
+def test_bad_labels_get_their_message_and_a_copy_starts_afresh():
+    learner, batch = warmed_up()
+    assert_close(copy.deepcopy(learner).meta_loss(*batch), learner.meta_loss(*batch))
+    with pytest.raises(ValueError, match="labels must be from 0 to 2"):
+        learner.meta_loss(batch[0], batch[1] + 3, *batch[2:])
