@@ -80,10 +80,11 @@ class BuildWithNinja(build_ext):
         if sys.platform == "darwin":
             linker += ["-undefined", "dynamic_lookup"]
 
-        module = SOURCES / "module.cpp"
-        objects = {"module.o": (module, [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"])}
+        once = {SOURCES / "module.cpp", SOURCES / "crowding.cpp"}  # the others are built for each instruction set
+        includes = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
+        objects = {f"{source.stem}.o": (source, includes) for source in sorted(once)}
         for name, flags in INSTRUCTION_SETS.items():  # the baseline first: of equal symbols, the linker keeps the first
-            for source in sorted(set(map(Path, extension.sources)) - {module}):
+            for source in sorted(set(map(Path, extension.sources)) - once):
                 objects[f"{name}/{source.stem}.o"] = (source, [f"-DDCN_ISA={name}", *flags])
 
         with (self.folder / "build.ninja").open("w") as file:

@@ -3,7 +3,8 @@
 // It works on a strip of queries at a time, whose scores stay in cache and are computed again in every order. With
 // P the softmax of the scores, G the output's gradient, and t for a tangent:
 //
-//   dP = G V'    dS = P (dP - sum P dP)    tP = P (tS - sum P tS)    tdS = tP (dP - sum P dP) + P (tdP - its mean's tangent)
+//   dP = G V'    dS = P (dP - sum P dP)    tP = P (tS - sum P tS)    tdS = tP (dP - sum P dP) + P (tdP - its mean's
+//   tangent)
 #include "common/elementary.h"
 #include "common/gemm.h"
 #include "common/team.h"
@@ -98,7 +99,8 @@ class Attention {
   // into [rows, seen] = left * right'
   void scores(S* into, const S* left, const Operand<S>& right, bool add = false) const {
     const Int columns = padded<S>(seen), width = right.width;
-    if (right.present) gemm<S>({rows, columns, width, left, width, 1, right.columns, step, into, step, Start<S>::adding(add)});
+    if (right.present)
+      gemm<S>({rows, columns, width, left, width, 1, right.columns, step, into, step, Start<S>::adding(add)});
     else clear(into, rows * step);
   }
 
@@ -125,7 +127,8 @@ class Attention {
   void softmax(Int b, Int h, Int position, S* p) const {
     constexpr S infinity = __builtin_inf();
     const Int* size = call.inputs[kMask].size;
-    const S* mask = at<S>(call.inputs[kMask], b, ((size[1] > 1 ? h : 0) * size[2] + (size[2] > 1 ? position : 0)) * length);
+    const S* mask =
+        at<S>(call.inputs[kMask], b, ((size[1] > 1 ? h : 0) * size[2] + (size[2] > 1 ? position : 0)) * length);
     const Int end = causal ? least(seen, position + 1) : seen;
     V tops = splat(-infinity), sums{};
     for (Int s = 0; s < end; s += lanes) {
@@ -143,7 +146,8 @@ class Attention {
     }
     const S sum = sum_lanes(sums), inverse = sum == 0 ? 0 : 1 / sum;
     for (Int s = 0; s < seen; s += lanes) store(p + s, s < end ? load(p + s) * inverse : V{});
-    if (call.order == kForward) *at<S>(call.saved, b, h * L + position) = sum == 0 ? infinity : top + __builtin_log(sum);
+    if (call.order == kForward)
+      *at<S>(call.saved, b, h * L + position) = sum == 0 ? infinity : top + __builtin_log(sum);
   }
 
   // dP becomes dS.
@@ -185,7 +189,8 @@ void run(const Call& call) {
   const Int *query = call.inputs[kQuery].size, *key = call.inputs[kKey].size;
   parallel(call, 2.0 * query[0] * query[1] * query[2] * (query[3] + 8) * vectors<S>(key[2]), [&](const Team& all) {
     Attention<S> attention(call);
-    all.for_tasks(query[0] * key[1], [&](Int unit, const Team& team) { attention.run(unit / key[1], unit % key[1], team); });
+    all.for_tasks(query[0] * key[1],
+                  [&](Int unit, const Team& team) { attention.run(unit / key[1], unit % key[1], team); });
   });
 }
 

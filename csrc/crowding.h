@@ -12,7 +12,7 @@ namespace dcn {
 
 using Clock = std::chrono::steady_clock;
 
-// Told by each parallel region how long it took its last thread to start.
-void note_start_delay(Clock::duration delay);
+// Told by each parallel region how long it took the last of its threads to start.
+void note_start_delay(Clock::duration delay, int threads);
 
 }  // namespace dcn

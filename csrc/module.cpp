@@ -2,18 +2,11 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-
-#include <atomic>
 #include <string>
 #include <string_view>
-#include <thread>
 #include <vector>
 
 #include "call.h"
-#include "crowding.h"
 
 namespace py = pybind11;
 
@@ -28,25 +21,6 @@ DCN_FOR_EACH_OP(DCN_DECLARE)
 }
 namespace avx512 {
 DCN_FOR_EACH_OP(DCN_DECLARE)
-}
-
-void note_start_delay([[maybe_unused]] Clock::duration delay) {
-#if defined(_OPENMP) && defined(__linux__)
-  using namespace std::chrono_literals;
-  static std::atomic<Clock::time_point> last_late{}, sleepers_leave{};
-  if (delay < 1ms) return;
-  const Clock::time_point now = Clock::now(), before = last_late.exchange(now);
-  if (now - before > 5 * delay || now < sleepers_leave.load()) return;  // one late start means nothing
-  sleepers_leave = now + 2s;
-  try {
-    std::thread([count = omp_get_num_procs() + 1] {
-#pragma omp parallel num_threads(count)
-      asm volatile("");
-      std::this_thread::sleep_for(2s);  // its team lasts as long as this thread
-    }).detach();
-  } catch (const std::system_error&) {
-  }
-#endif
 }
 
 namespace {

@@ -1,6 +1,7 @@
 // x [T, N, H, W, C], weight [T, kh, kw, O, C], bias [T, O] -> [T, N, H', W', O].
 // It is bilinear, so three contractions give every order. Each runs on `Direct` or on `Winograd`, which share an
-// interface, or on `Linear` if the filters are 1x1.
+// interface, or on `Linear` if the filters are 1x1, or on `FewPixels` if they outweigh the images.
+#include "common/few_pixels.h"
 #include "common/linear.h"
 #include "common/winograd.h"
 
@@ -135,7 +136,21 @@ class TaskConv2d {
     all.for_tasks(T, [&](Int t, const Team& team) { body(linear, t, team); });
   }
 
+  bool has_few_pixels() const { return !is_linear() && FewPixels<S>::pays(N, y, x, C, O); }
+
+  // Calls body(method, t, team) for each task.
+  template <class F>
+  void for_few_pixels(const Team& all, F body) const {
+    FewPixels<S> method(N, y, x, C, O);
+    all.for_tasks(T, [&](Int t, const Team& team) { body(method, t, team); });
+  }
+
   void forward(const Tensor& images, const Tensor& weight, const Tensor& bias, bool add, const Team& all) const {
+    if (has_few_pixels())
+      return for_few_pixels(all, [&](FewPixels<S>& method, Int t, const Team& team) {
+        const auto start = add ? Start<S>::adding(true) : Start<S>::by_column(at<S>(bias, t));
+        method.forward(at<S>(images, t), at<S>(weight, t), at<S>(call.output, t), start, team);
+      });
     if (few_products()) return forward_by_dots(images, weight, bias, add, all);
     if (is_linear())
       return for_linear(all, [&](const Linear<S>& linear, Int t, const Team& team) {
@@ -184,6 +199,10 @@ class TaskConv2d {
   }
 
   void input_grad(const Tensor& weight, const Team& all) const {
+    if (has_few_pixels())
+      return for_few_pixels(all, [&](FewPixels<S>& method, Int t, const Team& team) {
+        method.input_grad(at<S>(call.grad, t), at<S>(weight, t), at<S>(call.input_grads[kX], t), team);
+      });
     if (is_linear())
       return for_linear(all, [&](const Linear<S>& linear, Int t, const Team& team) {
         linear.input_grad(at<S>(call.grad, t), at<S>(weight, t), at<S>(call.input_grads[kX], t), team);
@@ -233,6 +252,10 @@ class TaskConv2d {
   }
 
   void weight_grad(const Tensor& images, const Team& all) const {
+    if (has_few_pixels())
+      return for_few_pixels(all, [&](FewPixels<S>& method, Int t, const Team& team) {
+        method.filter_grad(at<S>(images, t), at<S>(call.grad, t), at<S>(call.input_grads[kWeight], t), team);
+      });
     if (is_linear() && (C >= kLanes<S> || O < kLanes<S>))  // or the inputs would fill the vectors badly
       return for_linear(all, [&](const Linear<S>& linear, Int t, const Team& team) {
         linear.weight_grad(at<S>(call.grad, t), at<S>(images, t), at<S>(call.input_grads[kWeight], t), team);

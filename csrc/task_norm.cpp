@@ -230,7 +230,8 @@ class TaskNorm {
           }
           pool_shares(pool, inputs, shares);
           const Int offset = (first_out + out) * C + c;
-          if (out >= 0) on_output(Place{offset, C - c, strip, in_moments}, pooled<kActivation == kNoActivation>(inputs, shares));
+          if (out >= 0)
+            on_output(Place{offset, C - c, strip, in_moments}, pooled<kActivation == kNoActivation>(inputs, shares));
           if constexpr (backward) {
             const V upstream = out < 0 ? V{} : load(grad + offset, C - c);
             DCN_UNROLL

@@ -66,7 +66,8 @@ DCN_INLINE void normal(V x, V& below, V& density) {
     below = each_lane(x, [](double lane) { return 0.5 * __builtin_erfc(lane * -0.70710678118654752440); });
   } else {
     // A least-squares fit in t of the tail over the bell, with a relative error of 2e-7 up to |x| = 10.
-    constexpr float kTail[] = {0.111464841f, 0.115533498f, 0.0770954577f, 0.180884798f, -0.147105853f, 0.301518801f, -0.168974589f, 0.0295829648f};
+    constexpr float kTail[] = {0.111464841f,  0.115533498f, 0.0770954577f, 0.180884798f,
+                               -0.147105853f, 0.301518801f, -0.168974589f, 0.0295829648f};
     const V t = 1 / (1 + 0.28f * magnitude(x)), tail = bell * t * polynomial(t, kTail);
     below = x < 0 ? tail : 1 - tail;
   }

@@ -38,7 +38,7 @@ struct Product {
   S* c;
   Offsets c_rows;
   Start<S> start = {};
-  S shrink = 0;  // if positive, the threshold of a softshrink on the result
+  S shrink = 0;       // if positive, the threshold of a softshrink on the result
   bool cold = false;  // whether c is likely to be out of cache
 };
 

@@ -10,7 +10,9 @@ template <class S>
 class Linear {
  public:
   Linear(Int rows, Int inputs, Int outputs)
-      : rows_(rows), I_(inputs), O_(outputs), packed_(least(kDepth, most(rows, most(inputs, outputs))) * least(kWidth, padded<S>(most(inputs, outputs)))), columns_(outputs > kRows ? least(kDepth, rows) * (kRows + kLanes<S>) : 0) {}
+      : rows_(rows), I_(inputs), O_(outputs),
+        packed_(least(kDepth, most(rows, most(inputs, outputs))) * least(kWidth, padded<S>(most(inputs, outputs)))),
+        columns_(outputs > kRows ? least(kDepth, rows) * (kRows + kLanes<S>) : 0) {}
 
   void forward(const S* x, const S* weight, S* y, Start<S> start, const Team& team) const {
     multiply(rows_, O_, I_, x, I_, 1, y, start, team, [&](Int k, Int depth, Int column, Int width, S* into, Int step) {
@@ -43,7 +45,8 @@ class Linear {
                 const Team& team, Pack pack) const {
     const Int strips = ceil_div(columns, kStrip);
     const bool by_columns = rows < columns && (strips % team.size == 0 || strips >= 4 * team.size);
-    const Range down = by_columns ? Range{0, rows} : team.share(rows), across = by_columns ? team.share(strips) : Range{0, strips};
+    const Range down = by_columns ? Range{0, rows} : team.share(rows),
+                across = by_columns ? team.share(strips) : Range{0, strips};
     const Int last = least(across.end * kStrip, columns);
     for (Int first = across.begin * kStrip; first < last && down.begin < down.end; first += kWidth)
       for (Int k = 0; k < depth; k += kDepth) {
@@ -60,9 +63,10 @@ class Linear {
             const Int width = least(kStrip, end - column), step = padded<S>(width);
             S* b = packed_ + (column - first) * part;
             if (row == down.begin) pack(k, part, column, width, b, step);
-            const Start<S> from = k ? Start<S>::adding(true) : Start<S>{start.kind, start.bias ? start.bias + column : nullptr};
-            gemm<S>({count, width, part, left, a_row, left_step, b, step,
-                     c + row * columns + column, columns, from, 0, true});
+            const Start<S> from =
+                k ? Start<S>::adding(true) : Start<S>{start.kind, start.bias ? start.bias + column : nullptr};
+            gemm<S>({count, width, part, left, a_row, left_step, b, step, c + row * columns + column, columns, from, 0,
+                     true});
           }
         }
       }

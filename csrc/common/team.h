@@ -35,7 +35,7 @@ struct Barriers {
 struct Team {
   Int rank, size;
   Barriers* barriers;  // null unless some team of the parallel region has several threads: a barrier stops them all
-  void** slots;  // one for each member
+  void** slots;        // one for each member
 
   bool leads() const { return rank == 0; }
 
@@ -103,7 +103,7 @@ void parallel(const Call& call, double work, F body) {
       delay = (Clock::now() - start).count();
       member(omp_get_thread_num(), omp_get_num_threads());
     }
-    note_start_delay(Clock::duration(delay));
+    note_start_delay(Clock::duration(delay), threads);
   } else
 #endif
     member(0, 1);

@@ -17,8 +17,10 @@ from dcn_kernels.tasks.norms import NORMS
 from dcn_kernels.tasks.snapshots import Attributes, Circumstances, is_state
 from dcn_meta.learners.inputs import Tasks
 
-CPU_BUDGET = 256 << 20
+CPU_BUDGET = 192 << 20
 """The bytes of graph to keep on a CPU. That much arithmetic dwarfs the Python that one more group of tasks costs."""
+USUAL_TENSORS = 60
+"""A pass that saves more tensors than this has more Python, so its budget grows in proportion, up to fourfold."""
 GPU_SHARE = 1 / 4
 """The same on a GPU, as a share of its memory."""
 SMALL = 16 << 20
@@ -102,7 +104,9 @@ def _measure(learner: nn.Module, one_pass: Callable[[], object], device: torch.d
             stateful = _is_stateful(learner, one_pass, first)
         except Exception:  # torch.func refuses such hooks; any fault of the network's own is about to be raised again
             return Cost()
-    budget = CPU_BUDGET if device.type != "cuda" else GPU_SHARE * torch.cuda.get_device_properties(device).total_memory
+    budget = CPU_BUDGET * min(max(len(sizes) / USUAL_TENSORS, 1), 4)
+    if device.type == "cuda":
+        budget = GPU_SHARE * torch.cuda.get_device_properties(device).total_memory
     return Cost(sum(sizes), budget, stateful)
 
 

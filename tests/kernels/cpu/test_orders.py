@@ -117,7 +117,11 @@ def large_case(name, tasks):
             [randn(tasks, 2, 301, 19), randn(tasks, 1, 277, 19), randn(tasks, 1, 277, 70)],
         ),
         "wide_linear": lambda: (dk.task_linear, [randn(tasks, 5, 600), randn(tasks, 530, 600), randn(tasks, 530)]),
-        "whole_panels": lambda: (dk.task_conv2d, [randn(tasks, 2, 128, 6, 6), randn(tasks, 128, 128, 3, 3)]),
+        "few_pixels": lambda: (
+            lambda *tensors: dk.task_conv2d(*tensors, (1, tasks), (tasks, 1), (tasks, 1)),
+            [randn(tasks, 3, 144, 3, 5), randn(tasks, 101, 144, 3, 3), randn(tasks, 101)],
+        ),
+        "whole_panels": lambda: (dk.task_conv2d, [randn(tasks, 2, 64, 6, 6), randn(tasks, 128, 64, 3, 3)]),
         "tile_norm": lambda: (
             lambda *tensors: dk.tile_norm(*tensors, (50, 101)),
             [randn(tasks, 5, 96, 90), randn(5), randn(5)],
@@ -131,7 +135,7 @@ def large_case(name, tasks):
 
 
 LARGE = [*MAKERS, "shared_decoder_mix", "pointwise_route", "winograd", "strided_conv", "pooled_norm"]
-LARGE += ["wide_linear", "whole_panels"]
+LARGE += ["wide_linear", "few_pixels", "whole_panels"]
 
 
 @pytest.mark.parametrize("name", LARGE)
