@@ -9,7 +9,11 @@ import torch.nn.functional as fn
 from torch import Tensor
 
 from .draws import Draws
-from .pool import as_inputs
+
+
+def as_inputs(x: Tensor, draws: Draws | None = None, name: str = "") -> Tensor:
+    """Stored samples as inputs: bytes are pixels, and become float32 in [0, 1]."""
+    return x.float().mul_(1 / 255) if x.dtype == torch.uint8 else x
 
 
 def centre_crop(x: Tensor, draws: Draws | None = None, name: str = "", *, size: int) -> Tensor:

@@ -10,13 +10,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .augment import random_shift
+from .augment import as_inputs, random_shift
 from .cache import cache_folder
+from .checks import check_choice, check_count
 from .draws import Draws
 from .files import File, PathLike, existing, list_images
-from .pool import ClassSource, Transform, as_inputs
+from .pool import ClassSource, Transform
 from .preprocess import Preprocess
-from .source import SPLITS, Protocol, Source, TaskSet, check_choice, check_count
+from .source import SPLITS, Protocol, Source, TaskSet
 from .splits import Splits, cut, group_rows, select
 
 URL = "https://raw.githubusercontent.com/brendenlake/omniglot/master/python"

@@ -9,17 +9,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from .augment import as_inputs
 from .draws import Draws
 from .episodes import Episodes, send
 from .source import Protocol, Source, lay_out
 
 Transform = Callable[[Tensor, Draws, str], Tensor]
 """Turns stored samples `[T, N, ...]` into inputs. It is given random numbers and a stream name, and never a label."""
-
-
-def as_inputs(x: Tensor, draws: Draws | None = None, name: str = "") -> Tensor:
-    """Stored samples as inputs: bytes are pixels, and become float32 in [0, 1]."""
-    return x.float().mul_(1 / 255) if x.dtype == torch.uint8 else x
 
 
 def fits(size: int, device: torch.device) -> bool:

@@ -12,10 +12,10 @@ from torch import Tensor
 from .augment import centre_crop
 from .backbone import load_backbone
 from .cache import cached
+from .checks import check_choice, check_count
 from .episodes import Device
 from .files import File
 from .images import decode, to_bytes
-from .source import check_choice, check_count
 
 MAX_SIZE = 1024
 

@@ -8,31 +8,18 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from numbers import Integral
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from .checks import check_choice, check_count
 from .draws import Draws
 from .episodes import Device, Episodes, send
-
-if TYPE_CHECKING:
-    from .preprocess import Preprocess
+from .preprocess import Preprocess
 
 SPLITS = ("train", "val", "test")
 _BLOCK_VALUES = 2**18
 _BLOCK_BATCHES = 128
-
-
-def check_count(name: str, value: int, least: int) -> None:
-    if not isinstance(value, Integral) or value < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
-
-
-def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
 
 @dataclass(frozen=True)

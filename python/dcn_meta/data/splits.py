@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 from torch import Tensor
 
+from .checks import check_count
 from .draws import stable_hash
-from .source import SPLITS, check_count
+from .source import SPLITS
 
 Splits = dict[str, list[str]]
 Groups = dict[str, list[int]]

@@ -8,9 +8,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .checks import check_choice
 from .draws import Draws
 from .episodes import Episodes
-from .source import Protocol, Source, TaskSet, check_choice, lay_out
+from .source import Protocol, Source, TaskSet, lay_out
 
 Figure = Callable[[Draws, Tensor, int, int], Tensor]
 """Maps each class's place in [0, 1), `[T, ways, 1]`, the ways and a count to points `[T, ways, count, 2]`."""
