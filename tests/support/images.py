@@ -1,7 +1,7 @@
 """Small image folders for tests."""
 
 import numpy as np
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 
 def noise(seed, size=(12, 12)):
@@ -16,10 +16,15 @@ def save(image, path, **options):
 
 
 def write_classes(root, counts, image=None):
-    """A folder for each name in `counts`. By default an image's red is its class's position and its green its own."""
+    """A folder for each name in `counts`. By default an image's red is its class's position and its green its own.
+
+    Each file also holds its path, so none is a copy of another.
+    """
     for position, (name, count) in enumerate(counts.items()):
         for number in range(count):
-            save(image or Image.new("RGB", (12, 12), (position, number, 0)), root / name / f"{number:03}.png")
+            path, text = root / name / f"{number:03}.png", PngImagePlugin.PngInfo()
+            text.add_text("path", ascii(path))
+            save(image or Image.new("RGB", (12, 12), (position, number, 0)), path, pnginfo=text)
     return root
 
 

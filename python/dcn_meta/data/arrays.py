@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +15,12 @@ from torch.utils.data import Dataset, IterableDataset
 
 from .images import allocate, to_bytes, to_rgb
 from .pool import ClassSource, RegressionSource
+from .reread import RereadSource, random_state
 from .source import Protocol, Source, TaskSet
 from .splits import Groups, Splits, checked_splits, default_splits, group_rows, label_name, select
 
 Given = Mapping[str, Iterable[object]]
+_PROBES = 32
 
 
 class ClassSet(TaskSet):
@@ -48,6 +52,9 @@ class ClassArrays(ClassSet):
         min_classes: The least number of classes that such a split leaves in each part.
     """
 
+    _read: Callable[[int], Tensor] | None = None
+    """Gives a sample afresh. `_samples` then holds only their numbers."""
+
     def __init__(self, x: Any, labels: Iterable[object], classes: Given | None = None, min_classes: int = 5) -> None:
         self._samples = _values("x", x)
         self.input_shape = tuple(self._samples.shape[1:])
@@ -58,7 +65,11 @@ class ClassArrays(ClassSet):
 
     @classmethod
     def from_dataset(cls, dataset: Dataset, classes: Given | None = None, min_classes: int = 5) -> ClassArrays:
-        """From `(sample, label)` pairs, where a sample is a tensor, an array or a PIL image. Each is read once."""
+        """From `(sample, label)` pairs, where a sample is a tensor, an array or a PIL image.
+
+        Each is read once and kept. If the dataset has a random transform, episodes read their items again instead.
+        """
+        before = random_state()
         samples, labels = [], []
         room = None
         for row, item in enumerate(_items(dataset)):
@@ -80,7 +91,22 @@ class ClassArrays(ClassSet):
             labels.append(item[1])
         if not labels:
             raise ValueError("the dataset is empty")
-        return cls(torch.stack(samples) if room is None else room, labels, classes, min_classes)
+        x = torch.stack(samples) if room is None else room
+        data, is_random = cls(x, labels, classes, min_classes), random_state() != before
+        if room is not None:
+            read = partial(_sample, dataset)
+            # A transform with a generator of its own shows only in what it gives.
+            if is_random or any(not torch.equal(read(row % len(x)), x[row % len(x)]) for row in range(_PROBES)):
+                data._read, data._samples = partial(_checked_sample, read, data.input_shape), torch.arange(len(x))
+        elif is_random:
+            warnings.warn("an IterableDataset is read once, so a random transform in it is applied once", stacklevel=2)
+        return data
+
+    def _source(self, protocol: Protocol) -> Source:
+        if self._read is None:
+            return super()._source(protocol)
+        classes = select(self._groups, self.classes, protocol.split)
+        return RereadSource(protocol, self.input_shape, self._samples, classes, self._read)
 
 
 class RegressionArrays(TaskSet):
@@ -111,11 +137,22 @@ def _items(dataset: Any) -> Iterator[Any]:
     return iter(dataset) if isinstance(dataset, IterableDataset) else (dataset[row] for row in range(len(dataset)))
 
 
+def _sample(dataset: Dataset, row: int) -> Tensor:
+    return _tensor(f"item {row}", dataset[row][0])
+
+
+def _checked_sample(read: Callable[[int], Tensor], shape: tuple[int, ...], row: int) -> Tensor:
+    sample = _values(f"item {row}", read(row)[None])[0]
+    if sample.shape != shape:
+        raise ValueError(f"item {row} of the dataset is now {tuple(sample.shape)}, but its samples were {shape}")
+    return sample
+
+
 def _tensor(name: str, values: Any) -> Tensor:
     if isinstance(values, Tensor):
         return values.detach().cpu()
     if isinstance(values, Image.Image):
-        return to_bytes(to_rgb(values.copy()))
+        return to_bytes(to_rgb(values))
     try:
         return torch.from_numpy(np.require(np.asarray(values), requirements=("C", "W")))
     except (TypeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Image transforms on whole batches `[T, N, C, H, W]`. Each image has its own random numbers, whatever its label."""
+"""Image transforms on whole batches `[T, N, C, H, W]`. Their random numbers never depend on a label."""
 
 from __future__ import annotations
 
@@ -35,14 +35,32 @@ def random_shift(x: Tensor, draws: Draws, name: str, *, limit: int) -> Tensor:
 def photo_augment(x: Tensor, draws: Draws, name: str, *, size: int) -> Tensor:
     """The DCN paper's augmentation of square RGB images: flip, random resized crop, colour jitter of 0.4."""
     samples = x.shape[1]
-    boxes = crop_boxes(draws, name, samples).flatten(0, 1)
-    flip = draws.integers(f"{name} flip", 2, samples).flatten() == 1
-    factors = draws.uniform(f"{name} jitter", 0.6, 1.4, samples, 3).flatten(0, 1)
-    order = draws.permutation(f"{name} jitter order", samples, 3).flatten(0, 1)
+    return _augmented(x, crop_boxes(draws, name, samples), *_flips_and_jitter(draws, name, samples), size)
+
+
+def task_augment(x: Tensor, draws: Draws, name: str, *, size: int) -> Tensor:
+    """Augmentation that keeps a task's classes apart, whatever tells them apart.
+
+    All images of a task, support and queries alike, get the same flip and colour jitter. Each has a slight crop.
+    """
+    samples = x.shape[1]
+    flip, factors, order = (each.expand(-1, samples, *each.shape[2:]) for each in _flips_and_jitter(draws, "task", 1))
+    sides = draws.uniform(f"{name} sides", 0.8, 1, samples, 1).expand(-1, -1, 2)
+    boxes = torch.cat((draws.uniform(f"{name} corner", 0, 1, samples, 2) * (1 - sides), sides), -1)
+    return _augmented(x, boxes, flip, factors, order, size)
+
+
+def _flips_and_jitter(draws: Draws, name: str, samples: int) -> tuple[Tensor, Tensor, Tensor]:
+    flip = draws.integers(f"{name} flip", 2, samples) == 1
+    factors = draws.uniform(f"{name} jitter", 0.6, 1.4, samples, 3)
+    return flip, factors, draws.permutation(f"{name} jitter order", samples, 3)
+
+
+def _augmented(x: Tensor, boxes: Tensor, flip: Tensor, factors: Tensor, order: Tensor, size: int) -> Tensor:
+    images, boxes, flip, factors, order = (each.flatten(0, 1) for each in (x, boxes, flip, factors, order))
     # On a CPU, a few images at a time stay in cache and need no large temporaries.
     step = 16 if x.is_cpu else len(boxes)
     out = torch.empty(len(boxes), 3, size, size, dtype=torch.float32, device=x.device)
-    images = x.flatten(0, 1)
     for start in range(0, len(out), step):
         part = slice(start, start + step)
         cropped = resized_crop(as_inputs(images[part]), boxes[part], flip[part], size)

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Sequence
 
 import torch
 from PIL import Image
-from rich.console import Console
-from rich.progress import track
-from torch import Tensor
-
-from .files import File
-from .images import decode
+from torch import Tensor, nn
 
 _MAX_ASPECT = 8
 
 
-class Backbone:
-    """The pooled features of a model, under the preprocessing that it was published with."""
+class Backbone(nn.Module):
+    """From uint8 pixels `[N, 3, H, W]` to a model's pooled features, normalising them as it was published to."""
 
-    def __init__(self, name: str, device: str) -> None:
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
         try:
             import timm
         except ImportError as error:
@@ -38,33 +36,29 @@ class Backbone:
             digest.update(tensor.flatten().view(torch.uint8).numpy().data)
         self.fingerprint = digest.hexdigest()
         """Changes with the weights or the preprocessing."""
-        self._device = torch.device(device)
-        self._model = model.eval().requires_grad_(False).to(self._device, memory_format=torch.channels_last)
-        self._transform = timm.data.create_transform(**config)
-        self._side = max(config["input_size"][1:])
+        self.size: tuple[int, int] = config["input_size"][2], config["input_size"][1]
+        """The width and height of its pictures."""
+        self.resample = Image.Resampling[config["interpolation"].upper()]
+        self.crop_steps = timm.data.create_transform(**config).transforms[:-2]
+        """The resizing and cropping that it was published with."""
+        self.model = model.to(memory_format=torch.channels_last)
+        for statistic in ("mean", "std"):
+            self.register_buffer(statistic, torch.tensor(config[statistic], dtype=torch.float32).view(-1, 1, 1))
+        self.eval().requires_grad_(False)
 
-    def _convert(self, image: Image.Image) -> Tensor:
-        # The transform resizes the short side before it crops the centre, which would blow a thin strip up.
+    def crop(self, image: Image.Image) -> Image.Image:
+        # The steps resize the short side before they crop the centre, which would blow a thin strip up.
         width, height = (min(side, _MAX_ASPECT * min(image.size)) for side in image.size)
         left, top = (image.width - width) // 2, (image.height - height) // 2
-        return self._transform(image.crop((left, top, left + width, top + height)))
+        image = image.crop((left, top, left + width, top + height))
+        for step in self.crop_steps:
+            image = step(image)
+        return image
 
-    @torch.no_grad()
-    def features(self, files: Sequence[File]) -> Tensor:
-        """float32 `[N, features]`, on the host."""
-        step = 8 if self._device.type == "cpu" else 128
-        console = Console(stderr=True)
-        quiet = not console.is_terminal or len(files) < 100
-        out = torch.empty(0)
-        for start in track(range(0, len(files), step), "Features", console=console, transient=True, disable=quiet):
-            images = decode(files[start : start + step], self._side, self._convert)
-            features = self._model(images.to(self._device, memory_format=torch.channels_last)).flatten(1)
-            if start == 0:
-                out = torch.empty(len(files), features.shape[1], dtype=torch.float32)
-            out[start : start + step] = features
-        return out
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.model((pixels.float() / 255 - self.mean) / self.std).flatten(1)
 
 
 @functools.lru_cache(maxsize=1)
 def load_backbone(name: str, device: str) -> Backbone:
-    return Backbone(name, device)
+    return Backbone(name).to(device)

@@ -6,19 +6,27 @@ import contextlib
 import hashlib
 import os
 import sys
-import uuid
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
+from filelock import FileLock
+from rich.console import Console
+from rich.progress import track
 from torch import Tensor
 
 from .files import File
+from .images import check_room
+
+Compute = Callable[[Sequence[File]], Tensor]
+"""Gives a row for each file, whatever the other files are."""
 
 _VERSION = 1
 """Raised whenever a change to decoding changes the arrays."""
+_CHUNK = 128
+_DIGITS = 24
 _WORTH_A_NOTICE = 1000
 
 
@@ -32,42 +40,99 @@ def cache_folder() -> Path:
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:_DIGITS]
 
 
-def cached(root: Path, recipe: object, files: Sequence[File], compute: Callable[[], Tensor]) -> Tensor:
-    """`compute()`, which applies `recipe` to `files`, mapped from disk if neither has changed since it last ran.
+def slot(root: Path, recipe: object) -> str:
+    """The name under which something is kept of the data at `root`."""
+    return _digest((str(root.resolve()), recipe))
+
+
+def lock(name: str) -> FileLock:
+    """Held while a slot is written. The system frees it however its process ends."""
+    folder = cache_folder() / "locks"
+    folder.mkdir(parents=True, exist_ok=True)
+    return FileLock(folder / name)
+
+
+def cached(root: Path, recipe: object, files: Sequence[File], compute: Compute, activity: str) -> Tensor:
+    """`compute(files)`, which applies `recipe`, mapped from disk. Only new and changed files are computed.
 
     There is one entry for each root and recipe: a new one replaces the last.
     """
-    slot = _digest((str(root.resolve()), recipe))
-    content = _digest((_VERSION, [(file.parts, file.stamp) for file in files]))
-    path = cache_folder() / "arrays" / f"{slot}-{content}.npy"
-    with contextlib.suppress(OSError, ValueError, EOFError):
-        return _read(path)
-    if len(files) >= _WORTH_A_NOTICE:
-        print(f"Preparing {len(files):,} images; later runs will find them in the cache", file=sys.stderr, flush=True)
-    values = compute()
-    try:
-        _write(path, values)
-        for old in set(path.parent.glob(f"{slot}-*.npy")) - {path}:
-            old.unlink(missing_ok=True)
-        return _read(path)
-    except OSError as error:
-        warnings.warn(f"cannot cache data in {path.parent} ({error}); set DCN_CACHE to another folder", stacklevel=2)
+    name, folder = slot(root, recipe), cache_folder() / "arrays"
+    keys = [_digest((_VERSION, file.parts, file.stamp)) for file in files]
+    path = folder / f"{name}-{_digest(keys)}.npy"
+    _clear_abandoned(folder)
+    if (values := _read(path)) is not None:
         return values
+    try:
+        folder.mkdir(exist_ok=True, parents=True)
+        with lock(name):
+            if (values := _read(path)) is None:  # or another process wrote it while this one waited
+                earlier = list(folder.glob(f"{name}-*.npy"))
+                _write(path, keys, _chunks(files, keys, _rows(earlier), compute, activity))
+                for old in set(earlier) - {path}:
+                    old.unlink(missing_ok=True)
+                values = _read(path)
+    except OSError as error:
+        warnings.warn(f"cannot cache data in {folder} ({error}); set DCN_CACHE to another folder", stacklevel=2)
+    return torch.cat(list(_chunks(files, keys, {}, compute, activity))) if values is None else values
 
 
-def _read(path: Path) -> Tensor:
-    return torch.from_numpy(np.load(path, mmap_mode="c", allow_pickle=False))
+def _clear_abandoned(folder: Path) -> None:
+    for partial in folder.glob("*.partial"):
+        with contextlib.suppress(OSError), lock(partial.name[:_DIGITS]).acquire(timeout=0):
+            partial.unlink()
 
 
-def _write(path: Path, values: Tensor) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+def _chunks(
+    files: Sequence[File], keys: list[str], known: dict[str, np.ndarray], compute: Compute, activity: str
+) -> Iterator[Tensor]:
+    """Every file's row, a few at a time."""
+    new = sum(key not in known for key in keys)
+    console = Console(stderr=True)
+    if new >= _WORTH_A_NOTICE and not console.is_terminal:
+        print(f"{activity}: {new:,} images; later runs will find them in the cache", file=sys.stderr, flush=True)
+    quiet = not console.is_terminal or new <= _CHUNK
+    for start in track(range(0, len(files), _CHUNK), activity, console=console, transient=True, disable=quiet):
+        rows = range(start, min(start + _CHUNK, len(files)))
+        missing = [files[row] for row in rows if keys[row] not in known]
+        computed = iter(compute(missing).numpy() if missing else ())
+        chunk = torch.from_numpy(np.stack([known[keys[row]] if keys[row] in known else next(computed) for row in rows]))
+        check_room(len(files), chunk[0])
+        yield chunk
+
+
+def _read(path: Path) -> Tensor | None:
+    try:
+        return torch.from_numpy(np.load(path, mmap_mode="c", allow_pickle=False))
+    except (OSError, ValueError, EOFError):
+        return None
+
+
+def _rows(paths: Iterable[Path]) -> dict[str, np.ndarray]:
+    """The rows of these entries, by their keys."""
+    rows: dict[str, np.ndarray] = {}
+    for path in paths:
+        with contextlib.suppress(OSError, ValueError, EOFError), path.open("rb") as stream:
+            values = np.load(path, mmap_mode="r", allow_pickle=False)
+            stream.seek(values.offset + values.nbytes)
+            rows |= zip(stream.read().decode().split(), np.asarray(values), strict=True)
+    return rows
+
+
+def _write(path: Path, keys: list[str], chunks: Iterable[Tensor]) -> None:
+    """An entry is a `.npy` file, followed by each row's key."""
+    partial = path.with_suffix(".partial")
     try:
         with partial.open("wb") as stream:
-            np.save(stream, values.numpy(), allow_pickle=False)
+            for chunk in map(Tensor.numpy, chunks):
+                if not stream.tell():
+                    header = {"descr": chunk.dtype.str, "fortran_order": False, "shape": (len(keys), *chunk.shape[1:])}
+                    np.lib.format.write_array_header_1_0(stream, header)
+                stream.write(chunk.tobytes())
+            stream.write(" ".join(keys).encode())
             stream.flush()
             os.fsync(stream.fileno())
         partial.replace(path)

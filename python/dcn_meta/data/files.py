@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import unicodedata
 import zipfile
@@ -11,12 +12,12 @@ from typing import IO, NamedTuple
 
 PathLike = str | os.PathLike[str]
 
-# HEIC is listed so that such photos are refused by name, rather than passed over, unless a Pillow plugin reads them.
 _SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".png", ".gif", ".bmp", ".tif", ".tiff"),
     *(".webp", ".avif", ".heic", ".heif", ".pbm", ".pgm", ".ppm"),
 )
 _CLUTTER = (".", "__MACOSX", "@eaDir")
+_UTF8_FLAG = 0x800
 
 
 class File(NamedTuple):
@@ -54,9 +55,12 @@ def visible(folder: PathLike) -> list[os.DirEntry[str]]:
         raise ValueError(f"cannot list {folder}: {error.strerror}") from error
 
 
-def list_images(path: Path) -> list[File]:
-    """Every image at any depth of a folder or zip archive, sorted by path."""
-    files = _walk(str(path), (), frozenset()) if path.is_dir() else _members(path)
+def list_images(path: Path, raw_names: bool = False) -> list[File]:
+    """Every image at any depth of a folder or zip archive, sorted by path.
+
+    With `raw_names` an archive's names stay as `zipfile` gives them, which is how version 1 of `Preprocess` knows them.
+    """
+    files = _walk(str(path), (), frozenset()) if path.is_dir() else _members(path, raw_names)
     return sorted(files, key=lambda file: file[:2])
 
 
@@ -76,13 +80,21 @@ def _walk(folder: str, parts: tuple[str, ...], above: frozenset[str]) -> Iterato
             yield File((*parts, composed(entry.name)), entry.path, stamp)
 
 
-def _members(path: Path) -> Iterator[File]:
+def _members(path: Path, raw_names: bool) -> Iterator[File]:
     try:
         archive = zipfile.ZipFile(path)
     except (zipfile.BadZipFile, OSError) as error:
         raise ValueError(f"{path} is neither a folder nor a readable zip archive: {error}") from error
-    clutter = tuple(f"/{name}" for name in _CLUTTER)
     for member in archive.infolist():
-        name = member.filename
-        if name.lower().endswith(_SUFFIXES) and not any(map(f"/{name}".__contains__, clutter)):
-            yield File(tuple(composed(name).split("/")), name, (member.file_size, member.CRC), archive)
+        parts = tuple(composed(member.filename).split("/")) if raw_names else _parts(member)
+        if member.filename.lower().endswith(_SUFFIXES) and not any(part.startswith(_CLUTTER) for part in parts):
+            yield File(parts, member.filename, (member.file_size, member.CRC), archive)
+
+
+def _parts(member: zipfile.ZipInfo) -> tuple[str, ...]:
+    """The path that a member's name means, whichever tool wrote it."""
+    name = member.filename
+    if not member.flag_bits & _UTF8_FLAG:
+        with contextlib.suppress(UnicodeError):
+            name = name.encode("cp437").decode()
+    return tuple(part for part in composed(name).replace("\\", "/").split("/") if part not in ("", "."))

@@ -33,7 +33,7 @@ def _inside(folder: Path | None, name: str) -> Path | None:
     return folder and next(Path(entry.path) for entry in visible(folder) if composed(entry.name) == name)
 
 
-def _top_folders(path: Path) -> tuple[ClassFiles, int, Path | None]:
+def _top_folders(path: Path, raw_names: bool = False) -> tuple[ClassFiles, int, Path | None]:
     """The first level that has several folders, with its depth and, unless it is in an archive, its path."""
     if path.is_dir():
         entries = visible(path)
@@ -41,7 +41,7 @@ def _top_folders(path: Path) -> tuple[ClassFiles, int, Path | None]:
         if len(archives) == 1 and not any(entry.is_dir() for entry in entries):
             path = Path(archives[0])
     depth, folder = 0, path if path.is_dir() else None
-    classes = _by_folder(list_images(path), depth, folder)
+    classes = _by_folder(list_images(path, raw_names), depth, folder)
     while len(classes) == 1:
         ((name, files),) = classes.items()
         if _is_class(files, depth):
@@ -58,9 +58,9 @@ def class_folders(path: Path) -> ClassFiles:
     return _top_folders(path)[0]
 
 
-def split_folders(path: Path) -> tuple[ClassFiles, Splits | None]:
+def split_folders(path: Path, raw_names: bool = False) -> tuple[ClassFiles, Splits | None]:
     """As `class_folders`, but if the folders are `train`, `val` and `test`, the classes inside them and their split."""
-    top, depth, folder = _top_folders(path)
+    top, depth, folder = _top_folders(path, raw_names)
     parts = {_SPLIT_FOLDERS[name.lower()]: name for name in top if name.lower() in _SPLIT_FOLDERS}
     if len(parts) < 2 or "train" not in parts or _is_class(top[parts["train"]], depth):
         return top, None

@@ -6,14 +6,18 @@ from functools import partial
 from pathlib import Path
 
 from .arrays import ClassSet, Given
-from .augment import photo_augment
+from .augment import photo_augment, task_augment
+from .copies import without_copies
 from .episodes import Device
 from .files import PathLike, existing
+from .images import read_image
 from .layouts import ClassFiles, csv_lists, split_folders
-from .pool import ClassSource, check_sizes
-from .preprocess import Preprocess
-from .source import Protocol, Source
-from .splits import Splits, checked_splits, default_splits, group_rows, select
+from .pool import ClassSource, Transform, check_sizes
+from .preprocess import VERSION, Preprocess
+from .source import SPLITS, Protocol, Source
+from .splits import Splits, checked_splits, group_rows, lasting_splits, select
+
+_MINIIMAGENET_SIDE = 84
 
 
 class _Photos(ClassSet):
@@ -29,23 +33,29 @@ class _Photos(ClassSet):
         min_images: int = 2,
         device: Device = "cpu",
     ) -> None:
-        names = sorted(name for part in classes.values() for name in part)
-        if not names:
+        files = {name: files[name] for split in SPLITS for name in classes[split]}
+        if not files:
             raise ValueError("classes names no class in any split")
-        check_sizes({name: files[name] for name in names}, max(2, min_images), "shots + queries", unit="images")
+        check_sizes(files, max(2, min_images), "shots + queries", unit="images")
+        if preprocess.version > 1:
+            files = without_copies(root, files)
+            check_sizes(files, max(2, min_images), "shots + queries", unit="images that are not copies")
+        names = sorted(files)
         self.classes, self.preprocess, self.augment = classes, preprocess, augment
         self._groups = group_rows(name for name in names for _ in files[name])
         self._samples = preprocess.read_cached(root, [file for name in names for file in files[name]], device)
         self.input_shape = tuple(preprocess.finish(self._samples[0]).shape)
 
+    def _augmentation(self) -> Transform:
+        return partial(photo_augment, size=self.preprocess.size)
+
     def _source(self, protocol: Protocol) -> Source:
-        augment = partial(photo_augment, size=self.preprocess.size)
         return ClassSource(
             protocol,
             self.input_shape,
             self._samples,
             select(self._groups, self.classes, protocol.split),
-            augment if self.augment and protocol.training else self.preprocess.finish,
+            self._augmentation() if self.augment and protocol.training else self.preprocess.finish,
         )
 
 
@@ -57,11 +67,13 @@ class ImageFolder(_Photos):
             their class folders are the splits.
         size: The side of the square RGB inputs.
         backbone: A timm model, whose frozen features become the inputs in place of pixels.
-        augment: Flip, crop and jitter training images as for miniImageNet.
-        classes: The class names of `train`, `val` and `test`. None splits them 64:16:20.
+        augment: Flip and jitter each training task as a whole, and crop each of its images slightly.
+        classes: The class names of `train`, `val` and `test`. None splits them 64:16:20, and records that
+            in the cache, so that they stay there when classes are added.
         min_classes: The least number of classes that such a split leaves in each part: the ways you will ask for.
         device: Where the backbone runs.
         min_images: Refuse a smaller class before any image is decoded: the shots and queries you will ask for.
+        preprocess: A trained model's `data.preprocess`, in place of `size` and `backbone`, to read the folder as then.
     """
 
     def __init__(
@@ -74,37 +86,50 @@ class ImageFolder(_Photos):
         min_classes: int = 5,
         device: Device = "cpu",
         min_images: int = 2,
+        *,
+        preprocess: Preprocess | None = None,
     ) -> None:
-        if backbone and augment:
+        preprocess = preprocess or Preprocess.for_photos(size, backbone)
+        if preprocess.backbone and augment:
             raise ValueError("a backbone's features are computed once, so they cannot be augmented")
-        preprocess = Preprocess("backbone", backbone=backbone) if backbone else Preprocess("photo", size)
         root = existing(path)
-        files, splits = split_folders(root)
+        files, splits = split_folders(root, raw_names=preprocess.version == 1)
         if classes is not None:
             splits = checked_splits(classes, files)
         elif splits is None:
-            splits = default_splits(files, min_classes, f"class folders in {root}")
+            splits = lasting_splits(root, files, min_classes)
         super().__init__(root, files, splits, preprocess, augment, min_images, device)
+
+    def _augmentation(self) -> Transform:
+        return partial(task_augment if self.preprocess.version > 1 else photo_augment, size=self.preprocess.size)
 
 
 class MiniImageNet(_Photos):
     """miniImageNet (Vinyals et al., 2016) as `[3, 84, 84]`, from a copy of your own.
 
+    A copy whose images have that size already is used as it is.
+
     Args:
         path: A folder with `train/`, `val/` and `test/` class folders, or with `images/` beside `train.csv`, `val.csv`
             and `test.csv`.
         augment: Flip, crop and jitter training images as the DCN paper does.
+        preprocess: A trained model's `data.preprocess`, to read the images as then.
     """
 
-    def __init__(self, path: PathLike, augment: bool = True) -> None:
+    def __init__(self, path: PathLike, augment: bool = True, *, preprocess: Preprocess | None = None) -> None:
         root = existing(path)
         listed = (root / "train.csv").exists() and not (root / "train").is_dir()
-        files, splits = csv_lists(root) if listed else split_folders(root)
+        raw_names = preprocess is not None and preprocess.version == 1
+        files, splits = csv_lists(root) if listed else split_folders(root, raw_names)
         if splits is None:
             raise ValueError(
                 f"{root} must hold train/, val/ and test/, or images/ with train.csv, val.csv and test.csv"
             )
-        super().__init__(root, files, splits, Preprocess("miniimagenet"), augment)
+        if preprocess is None:
+            firsts = (read_image(members[0], _MINIIMAGENET_SIDE) for members in files.values() if members)
+            is_prepared = all(image.size == (_MINIIMAGENET_SIDE,) * 2 for image in firsts)
+            preprocess = Preprocess("photo" if is_prepared else "miniimagenet", _MINIIMAGENET_SIDE, version=VERSION)
+        super().__init__(root, files, splits, preprocess, augment)
 
     def default_queries(self, shots: int) -> int:
         return 15

@@ -13,7 +13,7 @@ from dcn_meta.training.settings import DataSettings
 
 
 def open_data(settings: DataSettings, device: torch.device, memory: Mapping[str, Any] | None = None) -> data.TaskSet:
-    """The data set. With a run's `memory` of it, a folder is split as it was then, whatever has been added since."""
+    """The data set. With a run's `memory` of it, images are read and split as then, whatever has been added since."""
     name, path = settings.name, settings.path
     if settings.backbone and name != "folder":
         raise ValueError(f"--backbone works with `dcn train folder`, not with {name}")
@@ -33,17 +33,20 @@ def open_data(settings: DataSettings, device: torch.device, memory: Mapping[str,
         )
     if path is None:
         raise ValueError(f"{name} needs --data, the folder that holds its images")
+    memory = memory or {}
+    preprocess = data.Preprocess(**memory["preprocess"]) if memory.get("preprocess") else None
     if name == "miniimagenet":
-        return data.MiniImageNet(path, augment=settings.augment)
+        return data.MiniImageNet(path, augment=settings.augment, preprocess=preprocess)
     return data.ImageFolder(
         path,
         size=settings.size,
         backbone=settings.backbone,
         augment=settings.augment,
-        classes=(memory or {}).get("classes"),
+        classes=memory.get("classes"),
         min_classes=settings.ways,
         device=device,
         min_images=settings.shots + max(settings.queries or 1, settings.train_queries or 1),
+        preprocess=preprocess,
     )
 
 

@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ from PIL import Image
 from torch.utils.data import IterableDataset, TensorDataset
 
 from dcn_meta.data import ClassArrays, RegressionArrays
+from dcn_meta.data.reread import random_state
 from support.episodes import same_episodes
 from support.images import codes
 
@@ -83,3 +86,40 @@ def test_a_regression_episode_is_one_task():
 def test_bad_arrays_are_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+class Noisy:
+    def __init__(self, noise):
+        self.noise = noise
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, row):
+        return np.append(X[row], self.noise()), LABELS[row]
+
+
+@pytest.mark.parametrize("noise", [lambda: torch.rand(()), np.random.rand, random.random])
+def test_a_random_transform_varies_and_episodes_still_repeat(noise):
+    source = ClassArrays.from_dataset(Noisy(noise)).episodes("train")
+    state = random_state()
+    episodes = source.batch(0, 30)
+    assert random_state() == state
+    assert torch.equal(episodes.query_x[..., :2], ClassArrays(X, LABELS).episodes("train").batch(0, 30).query_x)
+    assert len(episodes.query_x[..., 2].unique()) > 4 * len(X)
+    noise()
+    assert same_episodes(source.batch(7, 2), episodes[7:9])
+
+
+def test_a_transform_with_its_own_generator_varies():
+    source = ClassArrays.from_dataset(Noisy(random.Random(0).random)).episodes("train")
+    assert len(source.batch(0, 30).query_x[..., 2].unique()) > 4 * len(X)
+
+
+def test_a_random_stream_warns_that_it_is_read_once():
+    class RandomStream(IterableDataset):
+        def __iter__(self):
+            return zip(torch.rand(100, 2), LABELS, strict=True)
+
+    with pytest.warns(UserWarning, match="applied once"):
+        ClassArrays.from_dataset(RandomStream())

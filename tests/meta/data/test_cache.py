@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from dcn_meta.data import ImageFolder, preprocess
+from dcn_meta.data import ImageFolder, cache, preprocess
 from support.images import codes, numbered, save, write_classes
 
 
@@ -49,7 +49,7 @@ def test_a_changed_image_is_never_served_stale(folder, arrays, tmp_path, zipped)
     assert greens() == {0, 1, 9}
     path.unlink()
     assert greens() == {0, 1}
-    assert len(list(arrays.iterdir())) == 1
+    assert len(list(arrays.iterdir())) == 2  # the pixels, and the files' digests
 
 
 class Trap:
@@ -61,15 +61,21 @@ class Trap:
     "damage",
     [
         lambda path: path.write_bytes(b""),
-        lambda path: path.write_bytes(path.read_bytes()[:-9]),
+        lambda path: path.write_bytes(path.read_bytes()[:150]),
+        lambda path: path.write_bytes(path.read_bytes()[:-30]),
         lambda path: path.write_bytes(pickle.dumps(Trap())),
         lambda path: np.save(path, np.array([Trap()])),
     ],
-    ids=["empty", "truncated", "pickle", "objects"],
+    ids=["empty", "truncated", "keys", "pickle", "objects"],
 )
 def test_a_damaged_entry_is_rebuilt_and_never_unpickled(folder, arrays, damage):
     expected = load(folder)
-    damage(next(arrays.iterdir()))
+    for entry in list(arrays.iterdir()):
+        damage(entry)
+    assert torch.equal(load(folder), expected)
+    for entry in list(arrays.iterdir()):
+        damage(entry)
+    (folder / "c00/000.png").touch()
     assert torch.equal(load(folder), expected)
 
 
@@ -87,3 +93,25 @@ def test_an_unwritable_cache_only_warns(folder, arrays):
     arrays.parent.write_text("a file")
     with pytest.warns(UserWarning, match="set DCN_CACHE"):
         assert load(folder).shape == (20, 3, 3, 4, 4)
+
+
+def test_only_new_images_are_computed(folder, monkeypatch, tmp_path):
+    load(folder)
+    decode, decoded = preprocess.decode, []
+    monkeypatch.setattr(preprocess, "decode", lambda files, read: decoded.extend(files) or decode(files, read))
+    monkeypatch.setattr(cache, "_CHUNK", 4)
+    save(Image.new("RGB", (12, 12), (1, 7, 0)), folder / "c01/0.png")
+    grown = load(folder)
+    assert [file.parts for file in decoded] == [("c01", "0.png")]
+    monkeypatch.setenv("DCN_CACHE", str(tmp_path / "empty"))
+    assert torch.equal(grown, load(folder))
+
+
+def test_what_a_killed_writer_left_is_cleared_but_a_live_writers_file_is_not(folder, arrays):
+    load(folder)
+    dead, live = (arrays / f"{letter * 24}-0.partial" for letter in "ab")
+    dead.touch()
+    live.touch()
+    with cache.lock("b" * 24):
+        load(folder)
+    assert list(arrays.glob("*.partial")) == [live]

@@ -9,9 +9,10 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from dcn_meta.data import ImageFolder, MiniImageNet, Preprocess, load_images, load_support, preprocess
+from dcn_meta.data.splits import default_splits
 from support.episodes import nearest_accuracy, same_episodes
 from support.images import codes, noise, numbered, save, write_classes
 
@@ -216,3 +217,84 @@ def test_the_whole_grocery_archive(shared):
     data = ImageFolder(shared / "data/grocery", size=16)
     assert [len(names) for names in data.classes.values()] == [52, 13, 16]
     assert nearest_accuracy(data.episodes("test", shots=5).batch(0, 20)) > 0.4
+
+
+@pytest.mark.parametrize("start", [15, 20])
+def test_classes_stay_in_their_splits_as_a_folder_grows(tmp_path, start):
+    before = ImageFolder(write_classes(tmp_path, numbered(start, 2)), size=4).classes
+    assert before == default_splits(numbered(start, 2), 5)
+    for count in (start + 1, start + 2, 30, 50):
+        after = ImageFolder(write_classes(tmp_path, numbered(count, 2)), size=4).classes
+        assert all(set(before[split]) <= set(after[split]) for split in before)
+        before = after
+    assert [len(names) for names in after.values()] == [32, 8, 10]
+
+
+def test_a_folder_that_loses_classes_keeps_its_splits_while_they_are_large_enough(folder):
+    before = ImageFolder(folder, size=4).classes
+    shutil.rmtree(folder / before["train"].pop())
+    assert ImageFolder(folder, size=4).classes == before
+    shutil.rmtree(folder / before["test"].pop())
+    with pytest.warns(UserWarning, match="split anew"):
+        assert [len(names) for names in ImageFolder(folder, size=4).classes.values()] == [8, 5, 5]
+
+
+@pytest.mark.parametrize("load", [ImageFolder, MiniImageNet])
+def test_a_copied_file_is_never_on_both_sides_of_a_split_or_a_task(tmp_path, load):
+    original = save(noise(0), write_splits(tmp_path) / "train/train0/noise.png")
+    expected = load(tmp_path)
+    for copy in ("test/test1/a.png", "val/val1/a.png", "train/train0/z.png", "train/train1/a.png"):
+        shutil.copy(original, tmp_path / copy)
+    with pytest.warns(UserWarning, match=r"4 in all: .*z\.png' is the same file as .*noise\.png"):
+        data = load(tmp_path)
+    for split in data.classes:
+        assert same_episodes(*(each.episodes(split, queries=2).batch(0, 4) for each in (data, expected)))
+
+
+def test_copies_do_not_count_toward_a_classs_size(folder):
+    for name in ("001.png", "002.png"):
+        shutil.copy(folder / "c00/000.png", folder / "c00" / name)
+    with pytest.warns(UserWarning, match="copies"), pytest.raises(ValueError, match="'c00' has 1 images that are not"):
+        ImageFolder(folder)
+    with pytest.warns(UserWarning, match="copies"):
+        assert load_support(folder, Preprocess(size=4)).y.bincount()[0] == 1
+
+
+class Unflagged(zipfile.ZipInfo):
+    def _encodeFilenameFlags(self):
+        return self.filename.encode(), self.flag_bits
+
+
+def zipped(folder, path, rename):
+    with zipfile.ZipFile(path, "w") as archive:
+        for file in folder.rglob("*.png"):
+            archive.writestr(Unflagged(rename(file.relative_to(folder).as_posix())), file.read_bytes())
+    return path
+
+
+@pytest.mark.parametrize("rename", [str, "./{}".format, "/all/{}".format, lambda name: ".\\" + name.replace("/", "\\")])
+def test_a_zip_is_read_whichever_tool_wrote_it(tmp_path, rename):
+    folder = write_classes(tmp_path / "photos", {"äpple": 2, "猫": 1})
+    save(noise(0), folder / "__MACOSX/äpple/a.png")
+    paths = (zipped(folder, tmp_path / "a.zip", rename), folder)
+    found, expected = (load_support(path, Preprocess(size=4)) for path in paths)
+    assert found.names == ["äpple", "猫"]
+    assert torch.equal(found.x, expected.x)
+
+
+def test_miniimagenet_at_its_final_size_is_used_as_it_is(tmp_path):
+    data = MiniImageNet(write_splits(tmp_path, image=noise(0, (84, 84))))
+    expected = torch.tensor(np.array(noise(0, (84, 84)))).permute(2, 0, 1) / 255
+    torch.testing.assert_close(data.episodes("test", queries=1).batch(0, 1).query_x[0, 0], expected)
+    assert data.episodes("train", queries=1).batch(0, 1).query_x.shape == (1, 5, 3, 84, 84)
+
+
+@pytest.mark.parametrize("other", [ImageOps.mirror, lambda image: image.point(lambda value: value * 0.75)])
+def test_augmentation_does_not_erase_a_mirrored_or_a_darker_class(tmp_path, other):
+    ramp = Image.fromarray(np.tile(np.arange(60, 180, 5, dtype=np.uint8), (24, 1))).convert("RGB")
+    write_classes(tmp_path, {"one": 4}, ramp)
+    write_classes(tmp_path, {"other": 4}, other(ramp))
+    data = ImageFolder(tmp_path, 24, augment=True, classes={"train": ["one", "other"]})
+    episodes = data.episodes("train", ways=2).batch(0, 50)
+    assert nearest_accuracy(episodes) == 1
+    assert len(episodes.query_x.flatten(0, 1).unique(dim=0)) == 300
