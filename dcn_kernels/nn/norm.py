@@ -65,7 +65,7 @@ def normalize(x: Tensor, norm: BatchNorm) -> Tensor:
     """What `BatchNorm` computes. It is a function so that `dcn_kernels.tasks` can take it over."""
     if has_torch_function((x,)):
         return handle_torch_function(normalize, (x,), x, norm)
-    images = x if x.dim() == 4 else x.reshape(len(x), norm.channels, -1, 1)
+    images = x if x.dim() == 4 else x.reshape(x.shape[0], norm.channels, -1, 1)
     weight = x.new_ones(norm.channels) if norm.weight is None else norm.weight
     bias = x.new_zeros(norm.channels) if norm.bias is None else norm.bias
     fixed = None if norm.training or norm.running is None else norm.running[None]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Sequence
 
 import typer
 
 from dcn_meta.cli.allocator import keep_freed_memory
 from dcn_meta.cli.evaluate import evaluate
+from dcn_meta.cli.export import export
 from dcn_meta.cli.info import info
 from dcn_meta.cli.plot import plot
 from dcn_meta.cli.predict import predict
@@ -24,6 +26,7 @@ app = typer.Typer(
 app.command("train")(train)
 app.command("eval")(evaluate)
 app.command("predict")(predict)
+app.command("export")(export)
 app.command("plot")(plot)
 app.command("info")(info)
 
@@ -46,4 +49,5 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     keep_freed_memory()
+    warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
     sys.exit(run(sys.argv[1:]))

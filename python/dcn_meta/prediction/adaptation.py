@@ -1,0 +1,56 @@
+"""Adapting a trained learner to a support set of any size, whose classes may differ in size."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from dcn_meta.learners import Learner, ProtoNet
+from dcn_meta.learners.metric import Comparison
+from dcn_meta.prediction.known import class_sums
+
+_MOST_PIXELS = 2**21
+_MOST_VECTORS = 2**13
+_BATCH = 32
+
+
+class Adapted(nn.Module):
+    """A task's predictor, giving its logits and the features `[Q, D]` that its last layer made them from."""
+
+    def __init__(self, predictor: nn.Module) -> None:
+        super().__init__()
+        self.predictor = predictor
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        *_, last = (module for module in self.predictor.modules() if isinstance(module, Comparison | nn.Linear))
+        seen: list[Tensor] = []
+        with last.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            return self.predictor(x), seen[-1].flatten(1)
+
+
+def adapt(
+    learner: Learner, stored: Tensor, labels: Tensor, finish: Callable[[Tensor], Tensor]
+) -> tuple[Adapted, Tensor]:
+    """The predictor, and every example's features under it. `finish` turns rows of `stored` into inputs.
+
+    Every class gives the learner equally many examples, and all of them together stay within a bound.
+    """
+    counts, shape = labels.bincount(), finish(stored[:1]).shape
+    most = _MOST_PIXELS // math.prod(shape[2:]) if len(shape) > 2 else _MOST_VECTORS
+    shots = min(int(counts.max()), max(1, most // len(counts)))
+    # Evenly spaced, which repeats a small class's examples and thins a large one's out.
+    within = torch.arange(shots, device=labels.device) * counts[:, None] // shots
+    rows = labels.argsort(stable=True)[((counts.cumsum(0) - counts)[:, None] + within).flatten()]
+    state = learner.adapt(finish(stored[rows.cpu()])[None], labels[rows][None])
+    adapted = Adapted(learner.module(state))
+    features = torch.cat([adapted(finish(batch))[1] for batch in stored.split(_BATCH)])
+    if shots < counts.max() and not isinstance(learner, ProtoNet):
+        warnings.warn(f"to bound its memory, this method learns from at most {shots} images a class", stacklevel=3)
+    if isinstance(learner, ProtoNet):
+        adapted = Adapted(learner.module(replace(state, means=(class_sums(features, labels) / counts[:, None])[None])))
+    return adapted, features
