@@ -60,6 +60,8 @@ def export(classifier: Classifier, path: Path) -> None:
         with dk.use_backend("reference"), _quiet():
             module = _FromPictures(classifier).eval()
             program = torch.export.export(module, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+            for node in program.graph.nodes:
+                node.meta.pop("stack_trace", None)  # it has the paths of this machine
             content = _onnx(program, about) if path.suffix.lower() == ".onnx" else _pt2(program, about)
     except RuntimeError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from dcn_meta import prediction
 from dcn_meta.data import Preprocess, photos
 from support.images import noise, save
 from support.runs import python
@@ -80,6 +81,7 @@ def test_a_backbones_file_answers_as_predict_does_without_this_package(dcn, smal
     needs(out)
     assert_same_answers(dcn, ["--backbone", small_backbone], out, alone=True)
     assert [path.name for path in Path().glob("a.*")] == [out]
+    assert prediction.__path__[0].encode() not in Path(out).read_bytes()
 
 
 def train(dcn, *options):

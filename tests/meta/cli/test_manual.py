@@ -51,6 +51,8 @@ def test_training(dcn, shared):
 
 def test_own_images(dcn, monkeypatch, request):
     timm = pytest.importorskip("timm")
+    pytest.importorskip("onnxscript")
+    pytest.importorskip("onnxruntime")
     model = timm.create_model("test_resnet", num_classes=0)
     monkeypatch.setattr(timm, "create_model", lambda *_, **__: model)
     request.addfinalizer(backbone.load_backbone.cache_clear)
@@ -58,7 +60,11 @@ def test_own_images(dcn, monkeypatch, request):
     write_classes(Path("examples"), {"kiwi": 1, "lime": 3})
     save(noise(0), Path("examples/plum/0.png"))
     save(noise(0), Path("query.jpg"), format="PNG")
-    assert follow(dcn, "own-images.md").json[0]["label"] == "plum"
+    follow(dcn, "own-images.md")
+    (answer,) = dcn(examples("own-images.md")[0].removeprefix("dcn")).json
+    (code,) = re.findall(r"```py\n(.*?)```", (DOCS / "own-images.md").read_text(encoding="utf-8"), re.DOTALL)
+    exec(code, exported := {})
+    assert (answer["label"], answer["known"]) == (exported["label"], exported["known"][0]) == ("plum", True)
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="this torch has no distributed package")
