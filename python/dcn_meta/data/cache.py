@@ -94,8 +94,8 @@ def _chunks(
     console = Console(stderr=True)
     if new >= _WORTH_A_NOTICE and not console.is_terminal:
         print(f"{activity}: {new:,} images; later runs will find them in the cache", file=sys.stderr, flush=True)
-    quiet = not console.is_terminal or new <= _CHUNK
-    for start in track(range(0, len(files), _CHUNK), activity, console=console, transient=True, disable=quiet):
+    starts, has_bar = range(0, len(files), _CHUNK), console.is_terminal and new > _CHUNK
+    for start in track(starts, activity, console=console, transient=True) if has_bar else starts:
         rows = range(start, min(start + _CHUNK, len(files)))
         missing = [files[row] for row in rows if keys[row] not in known]
         computed = iter(compute(missing).numpy() if missing else ())
