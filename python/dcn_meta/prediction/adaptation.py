@@ -22,15 +22,18 @@ _BATCH = 32
 class Adapted(nn.Module):
     """A task's predictor, giving its logits and the features `[Q, D]` that its last layer made them from."""
 
-    def __init__(self, predictor: nn.Module) -> None:
+    bias: Tensor
+
+    def __init__(self, predictor: nn.Module, bias: Tensor) -> None:
         super().__init__()
         self.predictor = predictor
+        self.register_buffer("bias", bias)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         *_, last = (module for module in self.predictor.modules() if isinstance(module, Comparison | nn.Linear))
         seen: list[Tensor] = []
         with last.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-            return self.predictor(x), seen[-1].flatten(1)
+            return self.predictor(x) + self.bias, seen[-1].flatten(1)
 
 
 def adapt(
@@ -38,7 +41,8 @@ def adapt(
 ) -> tuple[Adapted, Tensor]:
     """The predictor, and every example's features under it. `finish` turns rows of `stored` into inputs.
 
-    Every class gives the learner equally many examples, and all of them together stay within a bound.
+    Every class gives the learner equally many examples, and all of them together stay within a bound. Prototypes
+    are then taken from all the examples.
     """
     counts, shape = labels.bincount(), finish(stored[:1]).shape
     most = _MOST_PIXELS // math.prod(shape[2:]) if len(shape) > 2 else _MOST_VECTORS
@@ -47,10 +51,14 @@ def adapt(
     within = torch.arange(shots, device=labels.device) * counts[:, None] // shots
     rows = labels.argsort(stable=True)[((counts.cumsum(0) - counts)[:, None] + within).flatten()]
     state = learner.adapt(finish(stored[rows.cpu()])[None], labels[rows][None])
-    adapted = Adapted(learner.module(state))
+    adapted = Adapted(learner.module(state), torch.zeros(len(counts), device=labels.device))
     features = torch.cat([adapted(finish(batch))[1] for batch in stored.split(_BATCH)])
-    if shots < counts.max() and not isinstance(learner, ProtoNet):
-        warnings.warn(f"to bound its memory, this method learns from at most {shots} images a class", stacklevel=3)
     if isinstance(learner, ProtoNet):
-        adapted = Adapted(learner.module(replace(state, means=(class_sums(features, labels) / counts[:, None])[None])))
+        means = class_sums(features, labels) / counts[:, None]
+        # A mean of n examples is, on average, variance / n further from every query, which would favour large classes.
+        variance = (features - means[labels]).square().sum() / max(1, len(labels) - len(counts))
+        bias = variance * (1 / counts - 1 / counts.max()) / learner.log_temperature.exp()
+        adapted = Adapted(learner.module(replace(state, means=means[None])), bias)
+    elif shots < counts.max():
+        warnings.warn(f"to bound its memory, this method learns from at most {shots} images a class", stacklevel=3)
     return adapted, features

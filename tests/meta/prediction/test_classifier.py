@@ -28,7 +28,7 @@ def learner_of(method, network="mlp", shape=(SIZE,)):
     return build_learner(LearnerSpec(method, network, shape, 2)).eval()
 
 
-@pytest.mark.parametrize("method", [None, "dcn", "maml", "leo"])
+@pytest.mark.parametrize("method", [None, "dcn", "maml", "leo", "proto", "matching"])
 def test_a_class_with_more_examples_is_not_favoured(method):
     """An unweighted loss gives the larger class nearly every query."""
     learner, shares = method and learner_of(method), []
@@ -50,7 +50,7 @@ def test_even_classes_get_the_learners_own_answer(method):
 @pytest.mark.parametrize("method", ["proto", "maml"])
 def test_no_pass_grows_with_the_support_set(method, monkeypatch, recwarn):
     learner, sizes = learner_of(method, "conv4", (3, 16, 16)), []
-    x, labels = torch.randint(256, (150, 3, 16, 16), dtype=torch.uint8), (torch.arange(150) >= 40).long()
+    x, labels = torch.randint(256, (150, 3, 16, 16), dtype=torch.uint8), torch.arange(150) // 75
     preprocess = Preprocess("photo", 16)
     monkeypatch.setattr(adaptation, "_MOST_PIXELS", 20 * 16 * 16)
     monkeypatch.setattr(Preprocess, "finish", lambda _, stored: sizes.append(len(stored)) or stored / 255)
