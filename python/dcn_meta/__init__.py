@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from dcn_meta.models import LearnerSpec, build_learner
     from dcn_meta.training.ensemble import Ensemble
     from dcn_meta.training.evaluation import Score, evaluate
+    from dcn_meta.training.fitting import fit
     from dcn_meta.training.saved import load
+    from dcn_meta.training.trainer import Outcome
 
 __all__ = [
     "DCN",
@@ -22,15 +24,17 @@ __all__ = [
     "Learner",
     "LearnerSpec",
     "MatchingNet",
+    "Outcome",
     "ProtoNet",
     "Score",
     "build_learner",
     "data",
     "evaluate",
+    "fit",
     "load",
 ]
 
-_HOMES = ("learners", "models", "training.evaluation", "training.ensemble", "training.saved")
+_HOMES = ("learners", "models", "training.evaluation", "training.ensemble", "training.saved", "training.fitting")
 
 
 def __getattr__(name: str) -> Any:

@@ -84,6 +84,11 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def history(run):
+    """The run's metrics, without their times."""
+    return [{**record, "seconds": None} for record in RunFolder(run).read_metrics()]
+
+
 def assert_same_run(first, second, **tolerances):
     """Equal weights, buffers and optimiser state, bit for bit unless tolerances are given."""
     a, b = (RunFolder(path).read_checkpoint() for path in (first, second))

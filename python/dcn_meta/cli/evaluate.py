@@ -29,7 +29,7 @@ def evaluate(
     queries: Annotated[int | None, typer.Option(help="Queries of each class.")] = None,
     eval_steps: Annotated[int | None, typer.Option("--inner-steps", "--eval-steps", help="Inner steps.")] = None,
     transductive: Annotated[bool | None, typer.Option(help="Normalise queries together.")] = None,
-    turn_test: Annotated[bool | None, typer.Option("--turn-test/--upright", help="Omniglot: turn characters.")] = None,
+    turn_test: Annotated[bool | None, typer.Option("--turn-test/--upright", help="Omniglot: rotate them.")] = None,
     within_alphabet: Annotated[bool | None, typer.Option(help="Omniglot: one alphabet in each task.")] = None,
     weight_samples: Annotated[int | None, typer.Option(help="LGM-Net: average this many sampled weights.")] = None,
     seed: Annotated[int, typer.Option(help="Chooses the episodes, the same for every run.", min=0)] = 0,
@@ -79,8 +79,6 @@ def evaluate(
 
 def _protocol(settings: Settings, source: Source) -> dict[str, Any]:
     """All that another score must share with this one to be comparable, and what was scored."""
-    from dcn_meta.training.recipes import GRADIENT_METHODS
-
     data, spec = settings.data, settings.learner
     protocol: dict[str, Any] = {"dataset": data.name, "ways": source.ways if source.classification else None}
     protocol |= {"shots": source.shots, "queries": source.queries}
@@ -90,10 +88,4 @@ def _protocol(settings: Settings, source: Source) -> dict[str, Any]:
     if data.name == "folder":
         protocol |= {"backbone": data.backbone} if data.backbone else {"size": data.size}
     protocol |= {"method": spec.method, "network": spec.network, "recipe": settings.recipe, "with_val": data.with_val}
-    has_task_norms = spec.method in GRADIENT_METHODS or (spec.method == "lgm" and not spec.intertask_norm)
-    protocol["transductive"] = spec.transductive and has_task_norms
-    if spec.method in GRADIENT_METHODS:
-        protocol["inner_steps"] = spec.inner_steps if spec.eval_steps is None else spec.eval_steps
-    if spec.method == "lgm":
-        protocol["weight_samples"] = spec.weight_samples
-    return protocol
+    return protocol | {"transductive": False} | spec.config.protocol()

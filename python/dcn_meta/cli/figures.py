@@ -14,6 +14,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from dcn_meta import models
 from dcn_meta.cli.terminal import printable
 from dcn_meta.data import SYNTHETIC, Episodes
+from dcn_meta.learners.inner_loop import InnerLoopLearner
 from dcn_meta.training.saved import SavedRun
 
 _TASKS = 4
@@ -75,13 +76,16 @@ def fits(learner: Any, source: Any) -> Figure:
     """Sine waves, and the learner's function before and after it adapts to a few points of each."""
     batch, x = source.batch(0, _TASKS), torch.linspace(-5, 5, 200)
     grid = x.repeat(_TASKS, 1)[..., None]
-    before = learner.predict(learner.adapt(batch.support_x, batch.support_y, steps=0), grid)[..., 0]
+    before = None
+    if isinstance(learner, InnerLoopLearner):
+        before = learner.predict(learner.adapt(batch.support_x, batch.support_y, steps=0), grid)[..., 0]
     after = learner(batch.support_x, batch.support_y, grid)[..., 0]
     truth = source.curves(0, _TASKS, x)
     figure, (axes,) = _panels(1, _TASKS, 3.1, 3.2, sharey=True)
     for task, panel in enumerate(axes):
         panel.plot(x, truth[task], color="0.75", linewidth=4, label="true function")
-        panel.plot(x, before[task], "--", color="C1", label="before adaptation")
+        if before is not None:
+            panel.plot(x, before[task], "--", color="C1", label="before adaptation")
         panel.plot(x, after[task], color="C0", label="after adaptation")
         panel.plot(batch.support_x[task, :, 0], batch.support_y[task, :, 0], "ko", markersize=5, label="support set")
         panel.set(ylim=(-5.5, 5.5), xlabel="x", title=f"error {(after[task] - truth[task]).square().mean():.2g}")

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder that `dcn train --out` wrote.")]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, mps, cuda or cuda:N.")]
 Backend = Annotated[str, typer.Option(help="auto, reference, cpu or triton.")]
 MovedData = Annotated[Path | None, typer.Option(help="Where the run's data is now, if it has moved.")]
 Snapshot = Annotated[str | None, typer.Option(help="Which weights: a snapshot's step, best in validation, or last.")]

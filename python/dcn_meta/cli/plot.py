@@ -22,15 +22,21 @@ def plot(
     """Draw a run's learning curves, and what its learner does on test tasks."""
     if find_spec("matplotlib") is None:
         raise ImportError("plots need matplotlib: install dcn-kernels with its `plot` extra")
-    from dcn_meta.cli.figures import figures
+    from dcn_meta.cli.figures import curves, figures
+    from dcn_meta.training.folder import RunFolder
     from dcn_meta.training.saved import SavedRun
     from dcn_meta.training.world import pick_device
 
-    # The queries are a grid here, whose moments mean nothing.
-    saved = SavedRun(run, pick_device("cpu"), {**settings_of({"data": data}), "learner.transductive": False})
-    out = out or saved.folder.plots
+    folder = RunFolder(run)
+    if folder.read_checkpoint().is_built_in:
+        # The queries are a grid here, whose statistics mean nothing.
+        saved = SavedRun(run, pick_device("cpu"), {**settings_of({"data": data}), "learner.transductive": False})
+        pictures = figures(saved, seed)
+    else:
+        pictures = iter([("curves", curves(folder.read_metrics(), str(folder.path)))])
+    out = out or folder.plots
     with backend_option(backend):
-        for name, figure in figures(saved, seed):
+        for name, figure in pictures:
             out.mkdir(parents=True, exist_ok=True)
             figure.savefig(out / f"{name}.png", dpi=120)
             say(out / f"{name}.png")

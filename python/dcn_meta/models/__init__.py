@@ -1,6 +1,10 @@
-"""The papers' networks, and the learners built on them."""
+"""The papers' networks, and the methods that build learners on them."""
 
-from dcn_meta.models.build import build_learner
-from dcn_meta.models.spec import NETWORKS, LearnerSpec
+from dcn_meta.models.methods import METHODS
+from dcn_meta.models.methods.base import Experiment, MethodConfig
+from dcn_meta.models.spec import LearnerSpec, build_learner
 
-__all__ = ["NETWORKS", "LearnerSpec", "build_learner"]
+NETWORKS = {name: config.networks for name, config in METHODS.items()}
+"""The networks of each built-in method."""
+
+__all__ = ["METHODS", "NETWORKS", "Experiment", "LearnerSpec", "MethodConfig", "build_learner"]

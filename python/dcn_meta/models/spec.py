@@ -2,67 +2,76 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass, fields
+from typing import Any
 
-from dcn_meta.learners.update_rule import Rates
-
-Method = Literal["dcn", "maml", "leo", "lgm", "proto", "matching"]
-Network = Literal["sinusoid", "conv4", "conv6", "densenet", "mlp"]
-
-NETWORKS: dict[Method, tuple[Network, ...]] = {
-    "dcn": ("sinusoid", "conv4", "conv6", "densenet", "mlp"),
-    "maml": ("sinusoid", "conv4", "mlp"),
-    "leo": ("conv4", "conv6", "mlp"),
-    "lgm": ("conv4", "mlp"),
-    "proto": ("conv4", "mlp"),
-    "matching": ("conv4", "mlp"),
-}
-"""The networks that each method has."""
+from dcn_meta.learners import Learner
+from dcn_meta.models.methods import METHODS
+from dcn_meta.models.methods.base import MethodConfig
 
 
-@dataclass(frozen=True)
+def find_method(name: str) -> type[MethodConfig]:
+    if name not in METHODS:
+        raise ValueError(f"the method must be one of {', '.join(METHODS)}, not {name!r}")
+    return METHODS[name]
+
+
+def option_names(*configs: type[MethodConfig]) -> list[str]:
+    """The options of these methods, or of all."""
+    return list(dict.fromkeys(field.name for config in configs or METHODS.values() for field in fields(config)))
+
+
+@dataclass(frozen=True, init=False)
 class LearnerSpec:
-    """A method on a network. A method ignores the fields of the others."""
+    """A method on one of its networks: what `build_learner` takes, and a run's `learner.*` settings.
 
-    method: Method
-    network: Network
-    """`conv4` is each method's own small convolutional network, `conv6` that of DCN6 and LEO6, and `densenet` the
-    miniImageNet DCN. `mlp` takes vectors."""
+    Args:
+        method: A name in `dcn_meta.models.METHODS`.
+        network: `conv4` is each method's own small convolutional network, `conv6` that of DCN6 and LEO6, `densenet`
+            the miniImageNet DCN, and `sinusoid` the DCN paper's regressor. `mlp` takes vectors.
+        input_shape: The shape of one sample.
+        outputs: The number of ways, or of regression outputs.
+        config: The method's options, if they do not start from its defaults.
+        options: Fields of the method's config, which can also be read from the spec. Those that only other methods
+            have are ignored.
+    """
+
+    method: str
+    network: str
     input_shape: tuple[int, ...]
     outputs: int
-    """The number of ways, or of regression outputs."""
+    config: MethodConfig
 
-    # DCN, MAML and LEO
-    inner_steps: int = 1
-    eval_steps: int | None = None
-    """Inner steps in evaluation; `inner_steps` if None."""
-    inner_lr: float = 0.4
-    inner_decay: float = 0.0
-    rates: Rates = "fixed"
-    """Whether the inner rate and decay are fixed, learned, or learned with the rate kept as a logarithm."""
-    inner_clip: float | None = None
-    first_order: bool = False
-    transductive: bool = False
-    """Whether per-task norms use the queries' own moments. It also applies to LGM-Net without `intertask_norm`."""
+    def __init__(
+        self,
+        method: str,
+        network: str,
+        input_shape: tuple[int, ...],
+        outputs: int,
+        *,
+        config: MethodConfig | None = None,
+        **options: Any,
+    ) -> None:
+        kind = find_method(method)
+        if unknown := options.keys() - option_names():
+            raise TypeError(f"there is no option {min(unknown)!r}; {method} has {', '.join(option_names(kind))}")
+        options = (asdict(config) if config else {}) | options
+        config = kind(**{name: options[name] for name in option_names(kind) if name in options})
+        vars(self).update(method=method, network=network, input_shape=input_shape, outputs=outputs, config=config)
 
-    # DCN
-    choice: bool = True
-    last_latent_lr: float | None = None
-    """The inner rate of the last DCN layer's codes, if it is not `inner_lr`."""
+    def __getattr__(self, name: str) -> Any:
+        if name == "config" or name.startswith("_"):  # asked of an empty instance while it is being copied
+            raise AttributeError(name)
+        return getattr(self.config, name)
 
-    # MAML
-    last_conv_lr: float | None = None
-    """The inner rate of `conv4`'s last filters, if it is not `inner_lr`."""
 
-    # LGM-Net, Matching Networks and Prototypical Networks
-    learned_temperature: bool = True
-    """If False, there is none, as in their papers."""
-
-    # LGM-Net
-    context_encoder: bool = True
-    intertask_norm: bool = True
-    norm_momentum: float = 0.1
-    """How fast the intertask norms' running moments follow. The published 0.01 suits only long runs."""
-    weight_samples: int = 0
-    """How many sampled sets of weights evaluation averages over; 0 uses the Gaussian's mean."""
+def build_learner(spec: LearnerSpec) -> Learner:
+    """A newly initialised learner on one of the built-in networks."""
+    networks = spec.config.networks
+    if spec.network not in networks:
+        raise ValueError(f"method {spec.method} has no {spec.network} network, only {', '.join(networks)}")
+    if not isinstance(spec.outputs, int) or spec.outputs < 1:
+        raise ValueError(f"outputs must be a positive int, got {spec.outputs!r}")
+    if spec.network == "sinusoid" and (*spec.input_shape, spec.outputs) != (1, 1):
+        raise ValueError("the sinusoid network has one input and one output; try mlp")
+    return spec.config.build(spec.network, spec.input_shape, spec.outputs)

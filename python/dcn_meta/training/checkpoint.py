@@ -1,33 +1,37 @@
-"""Checkpoints: safetensors files with a version, replaced in one move. Nothing in them is ever unpickled."""
+"""Checkpoints: safetensors files with a format number and a checksum. Nothing in them is ever unpickled."""
 
 from __future__ import annotations
 
 import json
-import os
+import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 
-FORMAT = 1
+from dcn_meta.training import migration
+from dcn_meta.training.files import write_atomically
+
+FORMAT = 2
 _KEY = "dcn_meta"
 _HEADER = ("step", "seconds", "settings", "data")
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Whenever the process or the machine stops, `path` holds either all of `content` or what it held before."""
-    partial = path.with_name(path.name + ".partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+class DamagedError(ValueError):
+    """A file that does not hold what was written to it."""
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether the file begins as one of ours does, whatever became of the rest."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return f'"__metadata__":{{"{_KEY}":'.encode() in file.read(64)
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,10 @@ class Checkpoint:
     learner: dict[str, Tensor]
     optimizer: dict[str, Tensor] = field(default_factory=dict)
 
-    def is_finite(self) -> bool:
-        return all(tensor.isfinite().all() for tensor in (*self.learner.values(), *self.optimizer.values()))
+    @property
+    def is_built_in(self) -> bool:
+        """Whether its settings say how to build the learner and open the data, as those of `dcn train` do."""
+        return "learner.method" in self.settings
 
     def write(self, path: Path) -> None:
         tensors = {
@@ -52,23 +58,34 @@ class Checkpoint:
             for part, state in (("learner", self.learner), ("optimizer", self.optimizer))
             for name, tensor in state.items()
         }
-        header = {"format": FORMAT, **{name: getattr(self, name) for name in _HEADER}}
+        header = {"format": FORMAT, "settings_format": migration.FORMAT, "crc32": _checksum(tensors)}
+        header |= {name: getattr(self, name) for name in _HEADER}
         write_atomically(path, safetensors.torch.save(tensors, {_KEY: json.dumps(header)}))
 
     @staticmethod
     def read(path: Path) -> Checkpoint:
-        parts: dict[str, Any] = {"learner": {}, "optimizer": {}}
         try:
             with safetensors.safe_open(path, "pt") as file:
-                header = json.loads((file.metadata() or {})[_KEY])
-                if header["format"] > FORMAT:
-                    raise ValueError(
-                        f"{path} has format {header['format']}, and this release reads up to {FORMAT}: "
-                        "upgrade dcn-kernels"
-                    )
-                for key in file.keys():  # noqa: SIM118 (it is not a dict)
-                    part, _, name = key.partition("/")
-                    parts[part][name] = file.get_tensor(key)
+                if _KEY not in (metadata := file.metadata() or {}):
+                    raise ValueError(f"{path} is not a checkpoint of dcn-kernels")
+                header = json.loads(metadata[_KEY])
+                if header["format"] > FORMAT or header.get("settings_format", 1) > migration.FORMAT:
+                    raise ValueError(f"{path} has format {header['format']}, from a later release: upgrade dcn-kernels")
+                tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (it is not a dict)
+            if header["format"] > 1 and header["crc32"] != _checksum(tensors):
+                raise DamagedError(f"{path} is damaged: its tensors do not match their checksum")
+            parts: dict[str, Any] = {"learner": {}, "optimizer": {}}
+            for key, tensor in tensors.items():
+                part, _, name = key.partition("/")
+                parts[part][name] = tensor
+            header["settings"] = migration.migrate(header["settings"], header.get("settings_format", 1))
             return Checkpoint(**{name: header[name] for name in _HEADER} | parts)
         except (safetensors.SafetensorError, KeyError, json.JSONDecodeError) as error:
-            raise ValueError(f"{path} is damaged, or is not a checkpoint of dcn-kernels ({error})") from error
+            raise DamagedError(f"{path} is damaged, or is not a checkpoint of dcn-kernels ({error})") from error
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> int:
+    checksum = 0
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return checksum

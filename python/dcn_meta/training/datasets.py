@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dcn_meta import data
-from dcn_meta.training.settings import DataSettings
+from dcn_meta.training.settings import DataSettings, EpisodeSettings
 
 
 def open_data(settings: DataSettings, device: torch.device, memory: Mapping[str, Any] | None = None) -> data.TaskSet:
@@ -56,7 +56,7 @@ def remember(task_set: data.TaskSet) -> dict[str, Any]:
 
 
 def episodes(
-    task_set: data.TaskSet, settings: DataSettings, split: str, device: torch.device, seed: int = 0
+    task_set: data.TaskSet, settings: EpisodeSettings, split: str, device: torch.device, seed: int = 0
 ) -> data.Source:
     ways, queries = settings.ways, settings.queries
     if split in ("train", "trainval"):

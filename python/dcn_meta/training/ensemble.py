@@ -22,7 +22,10 @@ def _average(outputs: Sequence[Tensor], classification: bool) -> Tensor:
 
 
 class Ensemble(Learner[list[Any]]):
-    """Predicts the logarithm of its members' mean probabilities, or for regression the mean of their outputs."""
+    """Predicts the logarithm of its members' mean probabilities, or for regression the mean of their outputs.
+
+    Each member adapts on its own, and the state is a list of theirs.
+    """
 
     def __init__(self, members: Iterable[Learner], classification: bool = True) -> None:
         super().__init__()

@@ -30,6 +30,7 @@ class Score:
     ci95: float
     episodes: int
     non_finite: int
+    """How many tasks had such an output."""
 
     @staticmethod
     def of(scores: Tensor, classification: bool) -> Score:
@@ -56,11 +57,20 @@ class Score:
 
 
 def task_scores(output: Tensor, target: Tensor) -> Tensor:
-    """Each task's accuracy or mean squared error in float64, and NaN for a task with a non-finite output."""
+    """Each task's accuracy or mean squared error in float64, and NaN for a task with a non-finite output.
+
+    They are computed on the host, since some devices have no float64.
+    """
+    output, target = output.cpu(), target.cpu()
+    if output.shape[: None if target.is_floating_point() else -1] != target.shape:
+        raise ValueError(
+            f"cannot score outputs of shape {list(output.shape)} against targets of shape {list(target.shape)}: "
+            "real targets need outputs of their own shape, and labels need a last axis of logits"
+        )
     if target.is_floating_point():
         scores = (output.double() - target).square().flatten(1).mean(1)
     else:
-        scores = (output.argmax(-1) == target).double().mean(1)
+        scores = (output.argmax(-1) == target).double().flatten(1).mean(1)
     return scores.where(output.isfinite().flatten(1).all(1), math.nan)
 
 
@@ -84,7 +94,10 @@ def answers(learner: Learner, source: Source, episodes: range, tasks: int | None
 def evaluate(
     learner: Learner, source: Source, episodes: int, *, tasks: int | None = None, world: World | None = None
 ) -> Score:
-    """Score the first `episodes` of `source`, `tasks` at a time. The ranks of a `world` each take a share."""
+    """Score the first `episodes` of `source` in evaluation mode, `tasks` at a time.
+
+    The ranks of a `world` each take a share. The learner is left as it was.
+    """
     if episodes < 1:
         raise ValueError(f"episodes must be at least 1, not {episodes}")
     world = world or World(source.device)

@@ -11,8 +11,8 @@ from dcn_meta.training.evaluation import Score
 class Listener:
     """Does nothing. Only the process that writes the run has listeners."""
 
-    def began(self, step: int, score: Score | None) -> None:
-        """The folder is ready. `score` is that of an untrained regression model."""
+    def began(self, step: int) -> None:
+        """The folder is ready."""
 
     def stepped(self, step: int) -> None:
         """Called after every update, so it must be quick."""
@@ -29,11 +29,11 @@ class TensorBoard(Listener):
         try:
             from torch.utils.tensorboard import SummaryWriter
         except ImportError as error:
-            raise ImportError("--tensorboard needs dcn-kernels installed with its `tensorboard` extra") from error
+            raise ImportError("TensorBoard needs dcn-kernels installed with its `tensorboard` extra") from error
         self._open = lambda step: SummaryWriter(str(folder), purge_step=step + 1)
         self._writer: SummaryWriter | None = None
 
-    def began(self, step: int, score: Score | None) -> None:
+    def began(self, step: int) -> None:
         self._writer = self._open(step)
 
     def logged(self, record: dict[str, Any], score: Score | None) -> None:

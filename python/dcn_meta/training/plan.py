@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from dcn_meta.training.recipes import GRADIENT_METHODS
-from dcn_meta.training.settings import Settings
+from dcn_meta.training.settings import FitSettings, Settings
 
 _VALIDATION_SHARE = 0.1
+_FORWARD_SHARE = 0.5  # of a training step; evaluation has no outer backward pass
 _MOST_EPISODES = 1000
 _LEAST_SINUSOIDS = 500  # they are cheap, and their errors so skewed that a few mislead
 
@@ -19,21 +19,15 @@ class Plan:
     val_episodes: int
 
     @staticmethod
-    def of(settings: Settings) -> Plan:
+    def of(settings: FitSettings) -> Plan:
         steps, count, episodes = settings.steps, min(settings.snapshots, settings.steps), settings.val_episodes
         if episodes is None:
-            budget = int(_VALIDATION_SHARE * steps * settings.tasks / _evaluation_cost(settings))
-            least = max(settings.tasks, _LEAST_SINUSOIDS if settings.data.name == "sinusoid" else 0)
+            cost, least = _FORWARD_SHARE, settings.tasks
+            if isinstance(settings, Settings):
+                cost *= settings.learner.config.evaluation_cost()
+                least = max(least, _LEAST_SINUSOIDS if settings.data.name == "sinusoid" else 0)
+            budget = int(_VALIDATION_SHARE * steps * settings.tasks / cost)
             count = max(1, min(count, budget // least))
             episodes = max(least, min(_MOST_EPISODES, budget // count))
         snapshots = settings.ensemble_steps or [steps * (n + 1) // count for n in range(count)]
         return Plan(settings.log_every or max(1, min(100, steps // 50)), frozenset({*snapshots, steps}), episodes)
-
-
-def _evaluation_cost(settings: Settings) -> float:
-    """The cost of evaluating a task, as a share of training on one: it has no outer backward pass."""
-    spec = settings.learner
-    if spec.method not in GRADIENT_METHODS:
-        return 0.5 * max(1, spec.weight_samples)
-    steps = spec.inner_steps if spec.eval_steps is None else spec.eval_steps
-    return 0.5 * (steps + 1) / (spec.inner_steps + 1)

@@ -1,43 +1,33 @@
-"""A run's settings, and the file that holds them. A setting's name is its path, as in `optimizer.lr`."""
+"""A run's settings. A setting's name is its path, as in `optimizer.lr`."""
 
 from __future__ import annotations
 
 import dataclasses
 import difflib
+import functools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_type_hints
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+from typing_extensions import Self
 
-from dcn_meta.models.spec import LearnerSpec
+from dcn_meta.models.methods.base import Values
+from dcn_meta.models.spec import LearnerSpec, find_method, option_names
 from dcn_meta.training.schedule import Fraction, Schedule
-
-FORMAT = 2
-_NEW_IN_FORMAT_2: dict[str, Any] = {
-    **dict.fromkeys(("data.train_ways", "data.train_queries", "learner.last_conv_lr")),
-    "data.mirror": False,
-    "data.alphabet_share": 0.0,
-}
-"""Each with the value that turns it off."""
 
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-Values = dict[str, Any]
-"""Settings by their dotted names."""
 
 
-@dataclass(frozen=True)
-class DataSettings:
-    """Which episodes to draw. A data set ignores the fields of the others."""
+@dataclass(frozen=True, kw_only=True)
+class EpisodeSettings:
+    """Which episodes to draw from a task set."""
 
-    name: Literal["sinusoid", "omniglot", "miniimagenet", "folder", "blobs", "lines", "spirals", "circles"]
-    path: str | None = None
     ways: Annotated[int, Field(ge=2, le=10_000)] = 5
     shots: Annotated[int, Field(ge=1, le=100_000)] = 1
     queries: Annotated[int, Field(ge=1, le=100_000)] | None = None
@@ -47,6 +37,14 @@ class DataSettings:
     """Those of training episodes, if they are not `ways` and `queries`."""
     with_val: bool = False
     """Train on the validation classes too, and so do not validate."""
+
+
+@dataclass(frozen=True)
+class DataSettings(EpisodeSettings):
+    """The same from a built-in data set, and how to open it. A data set ignores the fields of the others."""
+
+    name: Literal["sinusoid", "omniglot", "miniimagenet", "folder", "blobs", "lines", "spirals", "circles"]
+    path: str | None = None
 
     # Omniglot
     split: Literal["vinyals", "random", "lake"] = "vinyals"
@@ -78,18 +76,13 @@ class OptimizerSettings:
     clip_norm: Positive | None = None
 
 
-@dataclass(frozen=True)
-class Settings:
-    """All that decides a run. `dcn_meta.training.recipes.resolve` makes one from a recipe and changes to it."""
+@dataclass(frozen=True, kw_only=True)
+class FitSettings:
+    """How any learner trains on any task set."""
 
-    __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    data: DataSettings
-    learner: LearnerSpec
-    """Its `input_shape` and `outputs` come from the data, and are filled in once that is open."""
+    data: EpisodeSettings = field(default_factory=EpisodeSettings)
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     schedule: Schedule = field(default_factory=Schedule)
-    recipe: Literal["default", "paper"] = "default"
     steps: Count = 1000
     tasks: Annotated[int, Field(ge=1, le=100_000)] = 32
     chunks: Count = 1
@@ -99,8 +92,8 @@ class Settings:
 
     snapshots: Count = 10
     """How many times to validate and keep the weights, evenly spaced."""
-    val_episodes: Count | None = None
-    """None takes as many as cost about a tenth of the run."""
+    val_episodes: Annotated[int, Field(ge=0, le=10**9)] | None = None
+    """None takes as many as cost about a tenth of the run, and 0 turns validation off."""
     weights: Literal["last", "best"] = "last"
     """Which weights the run stands for: the latest, or the snapshot that validated best."""
     ensemble_steps: tuple[Count, ...] = ()
@@ -111,80 +104,107 @@ class Settings:
 
     device: str = "auto"
     backend: Literal["auto", "reference", "cpu", "triton"] = "auto"
-    capture: bool = True
+    capture: bool = False
+    """Replay the step without its Python code, which therefore must do the same every time."""
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        """Raises ValueError, in one line, for the first name or value that is wrong."""
+        check_names(values, cls.names())
+        return _build(cls, values)
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return _names(cls)
+
+    @property
+    def validates(self) -> bool:
+        return not self.data.with_val and self.val_episodes != 0
 
     def values(self) -> Values:
-        return _flatten(dataclasses.asdict(self))
+        return {name.replace(".config.", "."): value for name, value in flatten(dataclasses.asdict(self)).items()}
 
-    def replace(self, changes: Mapping[str, Any]) -> Settings:
-        return from_values({**self.values(), **changes})
+    def replace(self, changes: Mapping[str, Any]) -> Self:
+        return self.of({**self.values(), **changes})
 
-    def to_text(self) -> str:
-        """The settings file. It leaves out what follows from the data."""
-        values = {name: value for name, value in self.values().items() if name not in DERIVED}
-        return json.dumps({"format": FORMAT, **_nest(values)}, indent=2) + "\n"
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(FitSettings):
+    """Those of `dcn train`, which also say how to open the data and build the learner."""
+
+    data: DataSettings
+    capture: bool = True
+    learner: LearnerSpec
+    """Its `input_shape` and `outputs` come from the data, and are filled in once that is open."""
+    recipe: Literal["default", "paper"] = "default"
 
 
 DERIVED: Values = {"learner.input_shape": (), "learner.outputs": 0}
 """The settings that follow from the data, with the values that they have until it is open."""
 
-_ADAPTER = TypeAdapter(Settings)
 
-
-def _flatten(nested: Mapping[str, Any], prefix: str = "") -> Values:
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> Values:
     values = {}
     for name, value in nested.items():
-        values.update(_flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value})
+        values.update(flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value})
     return values
 
 
-def _nest(values: Mapping[str, Any]) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
-    for name, value in values.items():
-        group, _, leaf = name.rpartition(".")
-        (nested.setdefault(group, {}) if group else nested)[leaf] = value
-    return nested
-
-
-_NAMES = list(Settings(DataSettings("sinusoid"), LearnerSpec("dcn", "sinusoid", (), 0)).values())
-
-
-def from_values(values: Mapping[str, Any]) -> Settings:
-    """Raises ValueError, in one line, for the first name or value that is wrong."""
-    for name in values:
-        if name not in _NAMES:
-            close = [known for known in _NAMES if known.endswith(f".{name}")] or difflib.get_close_matches(name, _NAMES)
+def check_names(names: Iterable[str], known: list[str]) -> None:
+    for name in names:
+        if name not in known:
+            close = [each for each in known if each.endswith(f".{name}")] or difflib.get_close_matches(name, known)
             raise ValueError(f"there is no setting {name!r}" + (f": did you mean {close[0]}?" if close else ""))
-    try:
-        return _ADAPTER.validate_json(json.dumps(_nest({**DERIVED, **values}), default=os.fspath), strict=True)
-    except ValidationError as error:
-        first = error.errors()[0]
-        name = ".".join(map(str, first["loc"]))
-        if first["type"] == "missing":
-            raise ValueError(f"the setting {name} is missing") from None
-        message = first["msg"].removeprefix("Input ").removeprefix("Value error, ")
-        value = f", not {json.dumps(first['input'])}" if name in values else ""
-        raise ValueError(f"{name} {message}{value}") from None
 
 
-def read_values(path: Path) -> Values:
-    """The settings that a file names, which need not be all of them."""
-    try:
-        nested = json.loads(path.read_bytes(), object_pairs_hook=_unique)
-    except ValueError as error:
-        raise ValueError(f"cannot read {path} as JSON: {error}") from None
-    if not isinstance(nested, dict):
-        raise ValueError(f"{path} must hold one JSON object, as a run's settings.json does")
-    if (found := nested.pop("format", FORMAT)) not in range(1, FORMAT + 1):
-        raise ValueError(f"{path} has format {found!r}, but this release needs a whole number up to {FORMAT}")
-    # The recipe must not fill in what did not exist when the file was written, or it would be another experiment.
-    return (_NEW_IN_FORMAT_2 if found == 1 else {}) | _flatten(nested)
+@functools.cache
+def _types(group: Any) -> dict[str, Any]:
+    hints = get_type_hints(group, include_extras=True)
+    return {each.name: hints[each.name] for each in dataclasses.fields(group)}
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _names(group: Any, prefix: str = "") -> list[str]:
+    names = []
+    for name, kind in _types(group).items():
+        if name == "config":  # any method's, so that one command line serves them all
+            names += [prefix + option for option in option_names()]
+        elif isinstance(kind, type) and dataclasses.is_dataclass(kind):
+            names += _names(kind, f"{prefix}{name}.")
+        else:
+            names.append(prefix + name)
+    return names
+
+
+def _build(group: Any, values: Mapping[str, Any], prefix: str = "") -> Any:
     members: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in members:
-            raise ValueError(f"{name!r} is given twice")
-        members[name] = value
-    return members
+    for each in dataclasses.fields(group):
+        name, kind = prefix + each.name, _types(group)[each.name]
+        if each.name == "config":
+            members[each.name] = _build(find_method(members["method"]), values, prefix)
+        elif isinstance(kind, type) and dataclasses.is_dataclass(kind):
+            members[each.name] = _build(kind, values, f"{name}.")
+        elif name in values or name in DERIVED:
+            members[each.name] = _checked(name, values.get(name, DERIVED.get(name)), _adapter(group, each.name))
+        elif each.default is each.default_factory is dataclasses.MISSING:
+            raise ValueError(f"the setting {name} is missing")
+    return group(**members)
+
+
+@functools.cache
+def _adapter(group: Any, name: str) -> TypeAdapter[Any]:
+    return TypeAdapter(_types(group)[name], config=ConfigDict(allow_inf_nan=False))
+
+
+def _checked(name: str, value: Any, adapter: TypeAdapter[Any]) -> Any:
+    text = json.dumps(value, default=_plain)
+    try:
+        return adapter.validate_json(text, strict=True)
+    except ValidationError as error:
+        raise ValueError(f"{name} {error.errors()[0]['msg'].removeprefix('Input ')}, not {text}") from None
+
+
+def _plain(value: Any) -> Any:
+    """A NumPy or torch number as Python's, and a path or a device as text."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)

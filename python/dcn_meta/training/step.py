@@ -12,7 +12,8 @@ import dcn_kernels as dk
 from dcn_meta.data import Episodes, Source
 from dcn_meta.learners.base import Learner
 from dcn_meta.training.optimizer import FlatAdam, Layout
-from dcn_meta.training.settings import Settings
+from dcn_meta.training.seeds import seed_torch
+from dcn_meta.training.settings import FitSettings
 from dcn_meta.training.world import World, split_evenly
 
 
@@ -24,17 +25,13 @@ class OuterStep:
     resumed run needs no random state.
     """
 
-    def __init__(self, learner: Learner, source: Source, settings: Settings, world: World, start: int = 0) -> None:
+    def __init__(self, learner: Learner, source: Source, settings: FitSettings, world: World, start: int = 0) -> None:
         self._learner, self._settings, self._world = learner, settings, world
         self.done = start
         """How many updates have been taken."""
         trainable = {name: p for name, p in learner.named_parameters() if p.requires_grad}
         self.optimizer = FlatAdam(trainable, learner.rate_parameters(), settings.optimizer)
         self._gradients = self.optimizer.layout.views(self.optimizer.gradient)
-        device = world.device
-        self._generator = (
-            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        )
 
         parts = split_evenly(range(settings.tasks), settings.chunks * world.size)
         own = parts[world.rank * settings.chunks : (world.rank + 1) * settings.chunks]
@@ -46,10 +43,11 @@ class OuterStep:
         if self._is_whole:
             self._whole = wrap(self._differentiate_and_update)
             return
-        self._moments = [buffer for buffer in learner.buffers() if buffer.is_floating_point()]
-        self._buffers = self._moments + [buffer for buffer in learner.buffers() if not buffer.is_floating_point()]
+        self._named_buffers = dict(learner.named_buffers())
+        self._statistics = [buffer for buffer in learner.buffers() if _can_average(buffer)]
+        self._buffers = self._statistics + [buffer for buffer in learner.buffers() if not _can_average(buffer)]
         self._before = [buffer.clone() for buffer in self._buffers]
-        layout = Layout(self._moments)
+        layout = Layout(self._statistics)
         sizes = [self.optimizer.layout.size, layout.size, 1]
         self._total = self.optimizer.values.new_zeros(sum(sizes))  # one tensor, so one exchange between ranks
         self._total_gradient, changes, self._total_loss = self._total.split(sizes)
@@ -57,7 +55,7 @@ class OuterStep:
         self._add_part = {len(part): wrap(partial(self._accumulate, len(part) / settings.tasks)) for part in own}
 
     def __call__(self) -> Tensor:
-        """Take the next update. The loss returned is overwritten by the next call."""
+        """Take the next update. The loss returned may be overwritten by the next call."""
         settings = self._settings
         self.optimizer.lr.fill_(settings.optimizer.lr * settings.schedule.factor(self.done, settings.steps))
         loss = self._whole(*self._begin(*self._parts[0])) if self._is_whole else self._in_parts()
@@ -70,9 +68,9 @@ class OuterStep:
         for part, stream in self._parts:
             self._add_part[len(part)](*self._begin(part, stream))
         self._world.sum_(self._total)
-        if self._moments:
-            _copy(self._moments, self._before[: len(self._moments)])
-            torch._foreach_add_(self._moments, self._total_changes)
+        if self._statistics:
+            _copy(self._statistics, self._before[: len(self._statistics)])
+            torch._foreach_add_(self._statistics, self._total_changes)
         self.optimizer.gradient.copy_(self._total_gradient)
         self.optimizer.step()
         return self._total_loss[0]
@@ -80,7 +78,7 @@ class OuterStep:
     def _begin(self, part: range, stream: Iterator[Episodes]) -> Sequence[Tensor]:
         """Draw the part's tasks, and seed what the learner draws (dropout, sampled weights)."""
         first = self.done * self._settings.tasks + part.start
-        self._generator.manual_seed((self._settings.seed * 0x9E3779B97F4A7C15 + first + 1) % 2**63)
+        seed_torch(self._world.device, (self._settings.seed * 0x9E3779B97F4A7C15 + first + 1) % 2**63)
         return next(stream).tensors()
 
     def _differentiate(self, *batch: Tensor) -> Tensor:
@@ -88,7 +86,7 @@ class OuterStep:
         with torch.autocast(self._world.device.type, torch.bfloat16, enabled=enabled, cache_enabled=False):
             loss = self._learner.meta_loss(*batch)
         gradients = torch.autograd.grad(loss, self.optimizer.parameters, materialize_grads=True)
-        _copy(self._gradients, list(gradients))
+        _copy(self._gradients, [gradient.to_dense() if gradient.is_sparse else gradient for gradient in gradients])
         return loss.detach()
 
     def _differentiate_and_update(self, *batch: Tensor) -> Tensor:
@@ -99,14 +97,27 @@ class OuterStep:
     def _accumulate(self, share: float, *batch: Tensor) -> Tensor:
         _copy(self._buffers, self._before)
         loss = self._differentiate(*batch)
+        self._take_back_buffers()
         # Scaled, then added: a fused multiply-add would round differently from the sum over ranks.
         self._total_gradient.add_(self.optimizer.gradient.mul_(share))
         self._total_loss.add_(loss * share)
-        if self._moments:
-            changes = torch._foreach_sub(self._moments, self._before[: len(self._moments)])
+        if self._statistics:
+            changes = torch._foreach_sub(self._statistics, self._before[: len(self._statistics)])
             torch._foreach_mul_(changes, share)
             torch._foreach_add_(self._total_changes, changes)
         return loss
+
+    def _take_back_buffers(self) -> None:
+        """A module may assign a new tensor to a buffer, where the parts need it changed in place."""
+        for name, now in list(self._learner.named_buffers()):
+            if (own := self._named_buffers.get(name, now)) is not now:
+                module, _, leaf = name.rpartition(".")
+                setattr(self._learner.get_submodule(module), leaf, own.copy_(now.detach()))
+
+
+def _can_average(buffer: Tensor) -> bool:
+    """Not a counter, nor a mask that holds infinities."""
+    return buffer.is_floating_point() and bool(buffer.isfinite().all())
 
 
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:

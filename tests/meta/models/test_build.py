@@ -1,3 +1,6 @@
+import copy
+from dataclasses import asdict, replace
+
 import pytest
 import torch
 import torch.nn.functional as fn
@@ -76,7 +79,6 @@ def test_protonet_starts_from_the_directions_of_pretrained_features():
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        (LearnerSpec("reptile", "conv4", OMNIGLOT, 5), "must be one of dcn, maml"),
         (LearnerSpec("proto", "sinusoid", (1,), 1), "no sinusoid network, only conv4, mlp"),
         (LearnerSpec("dcn", "sinusoid", (2,), 5), "one input and one output"),
         (LearnerSpec("dcn", "conv4", (512,), 5), "takes images"),
@@ -90,11 +92,21 @@ def test_what_cannot_be_built_is_refused(spec, message):
         build_learner(spec)
 
 
-@pytest.mark.parametrize(
-    ("method", "setting", "name"), [("dcn", "last_latent_lr", "2.latent"), ("maml", "last_conv_lr", "3.conv.weight")]
-)
-def test_the_last_convolution_may_have_its_own_rate(method, setting, name):
-    learner = build_learner(LearnerSpec(method, "conv4", OMNIGLOT, 5, inner_lr=0.1, **{setting: 7.0}))
+@pytest.mark.parametrize(("method", "name"), [("dcn", "2.latent"), ("maml", "3.conv.weight")])
+def test_the_last_convolution_may_have_its_own_rate(method, name):
+    learner = build_learner(LearnerSpec(method, "conv4", OMNIGLOT, 5, inner_lr=0.1, last_lr=7.0))
     rates = dict.fromkeys(learner.rule.shapes, learner.lr) | learner.rule.own_lr
     assert rates.pop(name) == 7
     assert set(rates.values()) == {0.1}
+
+
+def test_a_spec_holds_its_own_methods_options_and_ignores_the_others():
+    spec = LearnerSpec("proto", "mlp", (2,), 5, inner_steps=3, learned_temperature=False)
+    assert asdict(spec.config) == {"learned_temperature": False}
+    assert spec == LearnerSpec("proto", "mlp", (2,), 5, learned_temperature=False) == copy.deepcopy(spec)
+    changed = replace(spec, method="lgm", weight_samples=2)
+    assert (changed.learned_temperature, changed.weight_samples) == (False, 2)
+    with pytest.raises(TypeError, match=r"no option 'last_conv_lr'; maml has .*last_lr"):
+        LearnerSpec("maml", "mlp", (2,), 5, last_conv_lr=1.0)
+    with pytest.raises(ValueError, match="must be one of dcn, maml"):
+        LearnerSpec("reptile", "conv4", OMNIGLOT, 5)

@@ -8,6 +8,7 @@ import dcn_meta
 from dcn_meta.data import Sinusoid, Synthetic
 from dcn_meta.training.ensemble import choose_members
 from dcn_meta.training.evaluation import Score, task_scores
+from dcn_meta.training.world import pick_device
 from support.runs import TinyLearner
 
 
@@ -63,3 +64,28 @@ def test_members_are_kept_in_rank_order_unless_they_harm():
     centre = float(source.batch(0, 20).query_y.mean())
     candidates = [Constant(centre + offset) for offset in (-2.5, math.nan, 1, 2, 50)]
     assert choose_members(candidates, source, 20) == [2, 0]
+
+
+def test_apples_gpu_can_be_chosen_and_is_never_asked_for_float64(monkeypatch):
+    class OnMPS(torch.Tensor):
+        """Stands in for a tensor on that device, which has no float64."""
+
+        @classmethod
+        def __torch_function__(cls, function, types, arguments=(), keywords=None):
+            result = super().__torch_function__(function, types, arguments, keywords)
+            if function is torch.Tensor.cpu:
+                return torch.tensor(result.tolist())
+            assert not isinstance(result, cls) or result.dtype != torch.float64
+            return result
+
+    learner, on_mps = Constant(0.5, 1.0), Constant(0.5, 1.0)
+    on_mps.values = on_mps.values.as_subclass(OnMPS)
+    source = Synthetic("blobs").episodes("test", ways=2)
+    assert dcn_meta.evaluate(on_mps, source, 4) == dcn_meta.evaluate(learner, source, 4)
+    assert choose_members([on_mps], source, 4) == [0]
+
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    with pytest.raises(ValueError, match="no device mps"):
+        pick_device("mps")
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert pick_device("mps").type == "mps"

@@ -42,3 +42,20 @@ def test_a_zero_gradient_stays_finite():
     weight = nn.Parameter(torch.ones(3))
     FlatAdam({"weight": weight}, [], OptimizerSettings(clip_norm=1.0)).step()
     assert weight.tolist() == [1, 1, 1]
+
+
+def test_a_parameter_that_moves_is_still_trained_and_all_are_released():
+    first, second = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(2))
+    flat = FlatAdam({"first": first, "second": second}, [], OptimizerSettings(lr=0.5))
+    first.data = first.detach() * 2  # as an RNN's `flatten_parameters` does on a GPU
+    flat.gradient.fill_(1)
+    flat.step()
+    flat.release()
+    assert [*first.tolist(), *second.tolist()] == pytest.approx([1.5] * 3 + [0.5] * 2)
+    assert first.untyped_storage().data_ptr() != second.untyped_storage().data_ptr()
+
+
+def test_parameters_that_one_buffer_cannot_hold_are_refused():
+    parameters = {"single": nn.Parameter(torch.ones(1)), "double": nn.Parameter(torch.ones(1).double())}
+    with pytest.raises(ValueError, match=r"one dtype, not torch\.float32 and torch\.float64"):
+        FlatAdam(parameters, [], OptimizerSettings())

@@ -9,7 +9,8 @@ import pytest
 
 from dcn_meta.models import LearnerSpec, build_learner
 from dcn_meta.training.recipes import resolve
-from dcn_meta.training.settings import from_values, read_values
+from dcn_meta.training.settings import Settings
+from dcn_meta.training.settings_file import read_values
 from support.released import answers
 
 RELEASED = Path(__file__).parent / "released"
@@ -25,13 +26,23 @@ def test_a_run_scores_as_it_did_and_goes_on(dcn):
     assert dcn("eval", "run", "--episodes", 2, "--json").json["step"] == 60
 
 
+def test_a_run_with_settings_of_format_2_scores_and_ends_as_it_did(dcn):
+    shutil.copytree(RELEASED / "format-2", "run")
+    assert dcn("eval run --episodes 50 --json").json["mean"] == pytest.approx(4.54833, rel=1e-3)
+    dcn("train --config run/settings.json --out again")
+    dcn("train --resume --out run")
+    for run in ("run", "again"):
+        assert dcn("eval", run, "--episodes 50 --json").json["mean"] == pytest.approx(4.70938, rel=1e-3)
+        assert json.loads(Path(run, "settings.json").read_text())["learner"]["last_lr"] == 0.03
+
+
 @pytest.mark.parametrize("method", ["dcn", "maml", "proto"])
 def test_a_settings_file_takes_nothing_from_a_later_recipe(method):
     path = RELEASED / "format-1/settings.json"
-    changes = {"data.name": "omniglot", "learner.method": method, "learner.last_latent_lr": None}
+    changes = {"data.name": "omniglot", "learner.method": method, "learner.last_lr": None}
     groups = json.loads(path.read_text())
     written = {f"{group}.{name}": value for group in ("data", "learner") for name, value in groups[group].items()}
-    expected, found = from_values(written | changes), resolve(read_values(path) | changes)
+    expected, found = Settings.of(written | changes), resolve(read_values(path) | changes)
     assert (found.data, found.learner) == (expected.data, expected.learner)
 
 

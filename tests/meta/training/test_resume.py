@@ -6,16 +6,12 @@ import pytest
 import safetensors.torch
 import torch
 
-from dcn_meta.training.checkpoint import write_atomically
+from dcn_meta.training.files import write_atomically
 from dcn_meta.training.folder import RunFolder
 from dcn_meta.training.step import OuterStep
-from support.runs import TinyLearner, assert_same_run, contents, python
+from support.runs import TinyLearner, assert_same_run, contents, history, python
 
 TRAIN = "train blobs --steps 10 --tasks 4 --snapshots 5 --set val_episodes=3 --set optimizer.amsgrad=true"
-
-
-def history(run):
-    return [{**record, "seconds": None} for record in RunFolder(run).read_metrics()]
 
 
 def before_step(monkeypatch, number, action):
@@ -92,7 +88,8 @@ def test_weights_that_are_not_finite_are_never_saved(dcn, tiny, monkeypatch):
 
     monkeypatch.setattr(TinyLearner, "meta_loss", finite_loss_with_nan_gradient)
     assert "gradients are not finite at step 1" in dcn(TRAIN, "--steps 1 --out run", status=1).err
-    assert RunFolder("run").read_checkpoint().is_finite()
+    saved = RunFolder("run").read_checkpoint()
+    assert all(tensor.isfinite().all() for tensor in (*saved.learner.values(), *saved.optimizer.values()))
 
 
 def test_a_rate_that_is_too_high_can_be_lowered_on_resuming(dcn):
@@ -124,7 +121,7 @@ def test_a_run_resumes_only_as_the_same_experiment(dcn, tiny, tmp_path):
 
 
 def test_damaged_foreign_and_newer_checkpoints_are_named(dcn, tiny):
-    dcn(TRAIN, "--out run")
+    dcn(TRAIN, "--out run --stop-at 1")
     path, weights = RunFolder("run").checkpoint, {"learner/x": torch.ones(1)}
     for content, message in [
         (path.read_bytes()[:-9], "is damaged"),
@@ -133,7 +130,7 @@ def test_damaged_foreign_and_newer_checkpoints_are_named(dcn, tiny):
     ]:
         path.write_bytes(content)
         assert message in dcn.refuses("eval run")
-        assert message in dcn.refuses("train --out run --resume")
+        assert message.replace("not a checkpoint", "holds no run") in dcn.refuses("train --out run --resume")
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 from dcn_meta.models import NETWORKS, build_learner
 from dcn_meta.training.plan import Plan
 from dcn_meta.training.recipes import resolve
-from dcn_meta.training.settings import read_values
+from dcn_meta.training.settings_file import read_values, to_text
 
 
 @pytest.mark.parametrize("name", ["omniglot", "miniimagenet", "folder", "spirals"])
@@ -15,10 +15,10 @@ def test_every_recipe_names_a_network_of_its_method_and_survives_its_file(name, 
     for method, recipe in itertools.product(NETWORKS, ("default", "paper")):
         settings = resolve({"data.name": name, "learner.method": method, "recipe": recipe})
         assert settings.learner.network in NETWORKS[method]
-        (tmp_path / "file").write_text(settings.to_text())
+        (tmp_path / "file").write_text(to_text(settings))
         assert resolve(read_values(tmp_path / "file")) == settings
         if recipe == "default":
-            assert not settings.learner.transductive
+            assert not settings.values().get("learner.transductive")
             assert not settings.data.turn_test
 
 
@@ -77,7 +77,7 @@ def test_a_file_as_editors_save_it(encoding, tmp_path):
         ('{"steps": 1,\n}', "line 2"),
         ('{"steps": 1, "steps": 2}', "'steps' is given twice"),
         ("[]", "one JSON object"),
-        ('{"format": 3}', "format 3"),
+        ('{"format": 4}', "format 4"),
         ('{"lr": 1}', "did you mean optimizer.lr"),
         ('{"optimizer": {"lr": "0,01"}}', 'optimizer.lr should be a valid number, not "0,01"'),
         ('{"optimizer": {"lr": NaN}}', "optimizer.lr should be"),
@@ -103,3 +103,28 @@ def test_validation_is_a_small_part_of_a_run(steps):
 def test_the_papers_snapshots_end_its_cosine_cycles():
     plan = Plan.of(resolve({"data.name": "miniimagenet", "recipe": "paper"}))
     assert plan.snapshots == set(range(2000, 40_001, 2000))
+
+
+@pytest.mark.parametrize(
+    ("stored", "method", "expected"),
+    [
+        ({"format": 2, "learner": {"method": "dcn", "last_latent_lr": 9, "last_conv_lr": 2}}, None, 9),
+        ({"format": 2, "learner": {"method": "maml", "last_latent_lr": 9, "last_conv_lr": 2}}, None, 2),
+        ({"format": 2, "learner": {"method": "dcn", "last_latent_lr": 9, "last_conv_lr": None}}, "maml", None),
+        ({"format": 1, "learner": {"method": "dcn", "last_latent_lr": 9}}, None, 9),
+        ({"format": 1, "learner": {"method": "maml"}}, None, None),
+        ({"learner.last_conv_lr": 2}, "maml", 2),
+        ({"learner.last_conv_lr": 2}, "dcn", 15),
+        ({"learner.last_lr": 3}, "dcn", 3),
+    ],
+)
+def test_either_old_setting_becomes_last_lr(stored, method, expected, tmp_path):
+    (tmp_path / "file").write_text(json.dumps(stored))
+    chosen = {"data.name": "omniglot"} | ({"learner.method": method} if method else {})
+    assert resolve(read_values(tmp_path / "file", method) | chosen).learner.last_lr == expected
+
+
+def test_a_run_stores_only_its_own_methods_settings():
+    settings = resolve({"data.name": "blobs", "learner.method": "proto", "learner.inner_steps": 3})
+    stored = json.loads(to_text(settings))["learner"]
+    assert stored == {"method": "proto", "network": "mlp", "learned_temperature": True}

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dcn_meta.data import Sinusoid
-from dcn_meta.models import build_learner
+from dcn_meta.models import METHODS, build_learner
 from dcn_meta.training.recipes import resolve
 from dcn_meta.training.step import OuterStep
 from dcn_meta.training.world import World
@@ -63,3 +63,21 @@ def test_a_step_reads_no_value_on_the_host(chunks):
     assert learner.net[1].num_batches_tracked == 2
     assert (learner.frozen, learner.unused.tolist()) == (1, [1, 1])
     assert learner.rate != 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "sinusoid --inner-steps 2",
+        "sinusoid --method maml --recipe paper --chunks 2",
+        *(f"blobs --method {method} --shots 1 --queries 1" for method in METHODS),
+    ],
+)
+def test_the_trainers_step_is_captured(dcn, monkeypatch, options):
+    """Replayed steps run none of the learner's Python code, and validating and saving do not end the replay."""
+    steps, take, differentiate = [], OuterStep.__call__, OuterStep._differentiate
+    monkeypatch.setattr(OuterStep, "__call__", lambda self: steps.append("replayed") or take(self))
+    monkeypatch.setattr(OuterStep, "_differentiate", lambda *a: steps.__setitem__(-1, "ran") or differentiate(*a))
+    dcn("train", options, "--steps 10 --tasks 4 --snapshots 5 --set val_episodes=2 --out run")
+    assert steps[0] == "ran"
+    assert steps[4:] == ["replayed"] * 6
