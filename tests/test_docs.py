@@ -1,6 +1,7 @@
 """The manual's Python examples run, and its links lead somewhere."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -29,7 +30,12 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_the_reference_is_current():
+    generated = runpy.run_path(str(ROOT / "scripts" / "api_reference.py"))["page"]()
+    assert generated == (ROOT / "docs" / "api.md").read_text(encoding="utf-8"), "run `make docs`"
+
+
 @pytest.mark.parametrize("package", [dcn_kernels, dcn_kernels.nn, dcn_meta, dcn_meta.data], ids=lambda p: p.__name__)
 def test_the_reference_has_every_public_name(package):
-    documented = set(re.findall(r"`(\w+)[`(]", (ROOT / "docs" / "api.md").read_text()))
-    assert set(package.__all__) <= documented
+    documented = re.findall(r"^#+ `(?:\w+\.)*(\w+)`$", (ROOT / "docs" / "api.md").read_text("utf-8"), re.MULTILINE)
+    assert set(package.__all__) <= set(documented)

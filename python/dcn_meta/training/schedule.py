@@ -13,16 +13,18 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 
 @dataclass(frozen=True)
 class Schedule:
-    """A product of factors, each 1 by default."""
+    """Multiplies the learning rate by a product of factors, each 1 by default. Points are fractions of the run."""
 
     warmup: Fraction = 0.0
-    """The rate rises linearly over this first part of the run."""
+    """The learning rate rises linearly over this first part of the run."""
     stages: Annotated[int, Field(ge=1)] = 1
+    """How many equal stages the run has."""
     decay: Fraction = 0.5
-    """The run has `stages` equal stages, and each has `decay` times the rate of the one before."""
+    """Each stage has this multiple of the learning rate of the one before."""
     linear_from: Fraction = 1.0
-    """From here the rate falls linearly, to reach zero just after the last step."""
+    """From here the learning rate falls linearly, to reach zero just after the last step."""
     cycles_from: Fraction = 0.0
+    """Where the cosine cycles start."""
     cycles: Annotated[int, Field(ge=0)] = 0
     """The run after `cycles_from` has this many half cosines, each from the full rate towards zero."""
     floor: Fraction = 0.0

@@ -29,51 +29,64 @@ class EpisodeSettings:
     """Which episodes to draw from a task set."""
 
     ways: Annotated[int, Field(ge=2, le=10_000)] = 5
+    """Classes in a task. Regression ignores it."""
     shots: Annotated[int, Field(ge=1, le=100_000)] = 1
+    """Support samples of each class."""
     queries: Annotated[int, Field(ge=1, le=100_000)] | None = None
     """Per class; None is the data set's own number."""
     train_ways: Annotated[int, Field(ge=2, le=10_000)] | None = None
+    """Those of training tasks, if not `ways`. The learner must take any number."""
     train_queries: Annotated[int, Field(ge=1, le=100_000)] | None = None
-    """Those of training episodes, if they are not `ways` and `queries`."""
+    """Those of training tasks, if not `queries`."""
     with_val: bool = False
     """Train on the validation classes too, and so do not validate."""
 
 
 @dataclass(frozen=True)
 class DataSettings(EpisodeSettings):
-    """The same from a built-in data set, and how to open it. A data set ignores the fields of the others."""
+    """Which episodes to draw and, for `dcn train`, how to open the data. A data set ignores the others' fields."""
 
     name: Literal["sinusoid", "omniglot", "miniimagenet", "folder", "blobs", "lines", "spirals", "circles"]
     path: str | None = None
+    """Where the images are."""
 
-    # Omniglot
     split: Literal["vinyals", "random", "lake"] = "vinyals"
+    """Omniglot: `vinyals`, `random` or `lake`."""
     turn_test: bool = False
+    """Omniglot: rotate test characters too."""
     within_alphabet: bool | None = None
+    """Omniglot: draw each task from one alphabet. None does so on the `lake` split."""
     shift: int = 0
+    """Omniglot: move training images by up to this many pixels."""
     mirror: bool = False
+    """Omniglot: train on mirror images too, as new classes."""
     alphabet_share: Fraction = 0.0
+    """Omniglot: the share of training tasks that stay inside one alphabet."""
 
-    # miniImageNet and folders
     augment: bool = False
+    """Photographs: flip, crop and jitter them in training."""
     size: int = 84
+    """Folder: the side of the images, without a backbone."""
     backbone: str | None = None
+    """Folder: learn on the features of this frozen timm model."""
 
 
 @dataclass(frozen=True)
 class OptimizerSettings:
-    """Adam, and what happens to the meta-gradient before it: first `clamp`, then `clip_norm`."""
+    """The arguments of `torch.optim.Adam`, and what happens to the meta-gradient first: `clamp`, then `clip_norm`."""
 
     lr: Positive = 1e-3
     rate_scale: NotNegative = 1.0
-    """Learned inner rates and decays train at this multiple of `lr`, with no weight decay."""
+    """Learned inner learning rates and decays train at this multiple of `lr`, with no weight decay."""
     amsgrad: bool = False
     beta1: Beta = 0.9
     beta2: Beta = 0.999
     eps: Positive = 1e-8
     weight_decay: NotNegative = 0.0
     clamp: Positive | None = None
+    """The limit on each element of the meta-gradient."""
     clip_norm: Positive | None = None
+    """The limit on its norm."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,11 +97,15 @@ class FitSettings:
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     schedule: Schedule = field(default_factory=Schedule)
     steps: Count = 1000
+    """Outer steps."""
     tasks: Annotated[int, Field(ge=1, le=100_000)] = 32
+    """Tasks in a step, over all processes."""
     chunks: Count = 1
     """Each process takes its tasks of a step in this many parts."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """For the training episodes and dropout, and under `dcn train` the first weights."""
     bfloat16: bool = False
+    """Train under autocast."""
 
     snapshots: Count = 10
     """How many times to validate and keep the weights, evenly spaced."""
@@ -99,11 +116,16 @@ class FitSettings:
     ensemble_steps: tuple[Count, ...] = ()
     """The snapshots of the ensemble, where another run has chosen them."""
     log_every: Count | None = None
+    """Steps between lines of metrics. None is a fiftieth of the run, and at most 100."""
     save_seconds: NotNegative = 60.0
+    """The checkpoint is renewed at the first logged step after this long."""
     tensorboard: bool = False
+    """Write TensorBoard events too."""
 
     device: str = "auto"
+    """`cpu`, `mps`, `cuda` or `cuda:N`. `auto` is the GPU that the learner is on, or any CUDA one, or the CPU."""
     backend: Literal["auto", "reference", "cpu", "triton"] = "auto"
+    """`auto`, `reference`, `cpu` or `triton`."""
     capture: bool = False
     """Replay the step without its Python code, which therefore must do the same every time."""
 

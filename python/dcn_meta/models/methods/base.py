@@ -33,6 +33,7 @@ class MethodConfig(ABC):
     own_networks: ClassVar[dict[str, str]] = {}
     """The network for each data set on which the method does not take the usual one."""
     regresses: ClassVar[bool] = True
+    """Whether it takes real-valued targets as well as labels."""
 
     @abstractmethod
     def build(self, network: str, shape: tuple[int, ...], outputs: int) -> Learner:

@@ -15,7 +15,7 @@ class DCNConfig(InnerLoopConfig):
     """Decoder Choice Networks."""
 
     networks = ("sinusoid", "conv4", "conv6", "densenet", "mlp")
-    own_networks: ClassVar = {"miniimagenet": "densenet"}
+    own_networks: ClassVar[dict[str, str]] = {"miniimagenet": "densenet"}
 
     choice: bool = True
     """Whether capsule routing chooses among several decoder heads."""

@@ -16,15 +16,19 @@ from dcn_meta.models.methods.base import Experiment, MethodConfig, Values
 @dataclass(frozen=True)
 class InnerLoopConfig(MethodConfig, ABC):
     inner_steps: int = 1
+    """Inner steps in training."""
     eval_steps: int | None = None
     """Inner steps in evaluation; `inner_steps` if None."""
     inner_lr: float = 0.4
+    """The inner learning rate, or where a learned one starts."""
     inner_decay: float = 0.0
+    """The share by which each inner step shrinks the adapted tensors."""
     rates: Rates = "fixed"
     """Whether the inner learning rate and decay are `fixed`, `learned`, or learned with the rate as a `log`."""
     inner_clip: float | None = None
     """The largest norm of a task's inner gradient."""
     first_order: bool = False
+    """Treat the inner gradients as constants."""
     transductive: bool = False
     """Whether per-task norms use the queries' own statistics."""
 

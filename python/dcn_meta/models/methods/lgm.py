@@ -16,7 +16,9 @@ class LGMConfig(MetricConfig):
     """LGM-Net."""
 
     context_encoder: bool = True
+    """Whether codes come from the support set, and not from the standard normal."""
     intertask_norm: bool = True
+    """Whether batch norms span the tasks of a batch."""
     transductive: bool = False
     """Whether norms use the queries' own statistics. It applies only without `intertask_norm`."""
     norm_momentum: float = 0.1
