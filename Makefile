@@ -3,14 +3,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*.* csrc/common/*)
 
-.PHONY: demo test test-slow lint asan bench gpu-check
+.PHONY: demo test test-lowest test-slow lint docs asan bench gpu-check
 
 # Meta-train on the sinusoid for about a minute, in a new folder under runs/.
 demo: $(VENV)/installed
 	$(BIN)/dcn train sinusoid --steps 8000 --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
+# A process for each core, each with one thread unless a test sets its own.
 test: $(VENV)/dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
+# A quick subset, on the lowest versions of Python and of the packages that pyproject.toml allows.
+test-lowest: $(VENV)/dev $(VENV)-lowest/installed
+	.ci/lowest test $(VENV)-lowest $(VENV)
 
 # Installs from a wheel and from git, and tensors of more than 2**31 elements.
 test-slow: $(VENV)/dev
@@ -20,6 +25,10 @@ lint: $(VENV)/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Writes docs/api.md from the docstrings.
+docs: $(VENV)/installed
+	$(BIN)/python scripts/api_reference.py
 
 # The C++ kernels' tests under AddressSanitizer, with GCC. torch leaks on purpose, so leaks are not reported.
 asan: $(VENV)/dev
@@ -45,3 +54,7 @@ $(VENV)/installed: $(BUILD_INPUTS) | $(BIN)/python
 $(VENV)/dev: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/pip install -e ".[dev]"
 	touch $@ $(VENV)/installed
+
+$(VENV)-lowest/installed: $(BUILD_INPUTS) $(shell find dcn_kernels python -name '*.py')
+	.ci/lowest install $(VENV)-lowest
+	touch $@
