@@ -11,7 +11,7 @@ demo: $(VENV)/installed
 
 # A process for each core, each with one thread unless a test sets its own.
 test: $(VENV)/dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 8 --dist worksteal
 
 # A quick subset, on the lowest versions of Python and of the packages that pyproject.toml allows.
 test-lowest: $(VENV)/dev $(VENV)-lowest/installed

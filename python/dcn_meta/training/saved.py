@@ -81,7 +81,7 @@ class SavedWeights:
     def read(self, step: int | None = None) -> Checkpoint:
         """The latest weights, or those of a snapshot."""
         if self.checkpoint.step == 0:
-            raise ValueError(f"{self.folder.path} has no trained weights: it has saved none yet, or stopped before")
+            raise ValueError(f"{self.folder.path} has no trained weights: it has not reached its first save")
         if step is None or step == self.checkpoint.step:
             return self.checkpoint
         if step not in self.snapshot_steps():

@@ -159,7 +159,7 @@ class Trainer:
         outer, plan, world = self._outer, self._plan, self._world
         losses = torch.zeros(_LONGEST_WINDOW, device=world.device)
         slots = losses.unbind()
-        score, stopping = None, False
+        score, stopping = self._validate() if outer.done >= last else None, False
         total, unlogged = 0.0, 0
         while outer.done < last and not stopping:
             # A window of steps in which the host never waits for the device.

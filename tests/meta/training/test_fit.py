@@ -44,7 +44,7 @@ def test_it_survives_a_kill_and_resumes_bit_for_bit():
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     assert (RunFolder("killed").read_checkpoint().step, history("killed")[-1]["step"]) == (4, 5)
     dcn_meta.fit(learner(seed=1), Sinusoid(), "killed", resume=True)
-    fit("whole")
+    assert fit("whole").score == fit("killed", resume=True).score  # a finished run is only scored
     assert_same_run("whole", "killed")
     assert history("whole") == history("killed")
 
