@@ -2,6 +2,7 @@
 
 import json
 import signal
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -74,7 +75,7 @@ def test_a_signal_saves_and_ends_the_script():
 
 
 def test_python_code_runs_in_every_step_unless_capture_is_asked_for(monkeypatch):
-    calls, meta_loss = [], dcn_meta.MAML.meta_loss
+    calls, meta_loss = deque(), dcn_meta.MAML.meta_loss  # a list that changed would be a reason to record again
     monkeypatch.setattr(dcn_meta.MAML, "meta_loss", lambda *batch: calls.append(1) or meta_loss(*batch))
     fit("plain", steps=12)
     assert len(calls) == 1 + 12

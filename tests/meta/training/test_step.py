@@ -1,4 +1,5 @@
 import copy
+from collections import deque
 
 import pytest
 import torch
@@ -75,9 +76,10 @@ def test_a_step_reads_no_value_on_the_host(chunks):
 )
 def test_the_trainers_step_is_captured(dcn, monkeypatch, options):
     """Replayed steps run none of the learner's Python code, and validating and saving do not end the replay."""
-    steps, take, differentiate = [], OuterStep.__call__, OuterStep._differentiate
+    steps = deque()  # a list that changed would be a reason to record again
+    take, differentiate = OuterStep.__call__, OuterStep._differentiate
     monkeypatch.setattr(OuterStep, "__call__", lambda self: steps.append("replayed") or take(self))
     monkeypatch.setattr(OuterStep, "_differentiate", lambda *a: steps.__setitem__(-1, "ran") or differentiate(*a))
     dcn("train", options, "--steps 10 --tasks 4 --snapshots 5 --set val_episodes=2 --out run")
     assert steps[0] == "ran"
-    assert steps[4:] == ["replayed"] * 6
+    assert list(steps)[4:] == ["replayed"] * 6
