@@ -18,12 +18,13 @@ from dcn_kernels.tasks.trees import map_tensors
 class Captured(Generic[Result]):
     """What `capture` returns."""
 
-    def __init__(self, step: Callable[..., Result], warn: bool = True) -> None:
+    def __init__(self, step: Callable[..., Result], is_ours: bool = False) -> None:
+        """A step that `is_ours` touches no `grad`, and nobody is told if it cannot be recorded."""
         self.active = False
         """Whether the last call bypassed the step's Python code."""
         self.obstacle: str | None = None
         """Why the last attempt to record it failed."""
-        self._step, self._warn = step, warn
+        self._step, self._warn, self._uses_grads = step, not is_ours, not is_ours
         self._layout: list[Any] | None = None
         self._inputs: list[Tensor] = []
         self._written: set[int] = set()  # the arguments that the step changes in place
@@ -75,7 +76,7 @@ class Captured(Generic[Result]):
         if first.obstacle:
             return self._give_up(first.obstacle)
         second: Any = Watch(device) if graph else Recording(keep=True)
-        surroundings = Surroundings(first, self._step)
+        surroundings = Surroundings(first, self._step, self._uses_grads)
         result = watched(second)
         if second.obstacle or first.outside.keys() != second.outside.keys():
             self._give_up(second.obstacle or "it keeps its state in new tensors")

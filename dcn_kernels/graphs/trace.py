@@ -7,8 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as fn
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
+from dcn_kernels import internals
 from dcn_kernels.nn.norm import normalize
 from dcn_kernels.tasks import trees
 from dcn_kernels.tasks.router import write_target
@@ -33,14 +35,21 @@ class Trace(TorchFunctionMode):
         self.calls: list[Any] = []
         self._numbers = {id(x): number for number, x in enumerate(inputs)}
         self._alive = list(inputs)
+        self._outside: set[Any] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _HOST_READS or any(
-            id(x) not in self._numbers for x in trees.tensors(write_target(func, args, kwargs))
-        ):
+        if func in _HOST_READS or not torch.is_grad_enabled():  # as in a custom Function, whose backward goes unseen
             raise Untraceable(func)
-        if func is normalize:
+        if torch.is_autocast_enabled("cpu"):
+            self.calls.append(torch.get_autocast_dtype("cpu"))
+        for x in trees.tensors(write_target(func, args, kwargs)):
+            if id(x) not in self._numbers or internals.storage(x) in self._outside:
+                raise Untraceable(func)
+        if hasattr(func, "for_tasks"):  # one of ours, which may use a custom Function
+            self.calls.append((func, self._describe(args)))
+            result = func(*args).clone()
+        elif func is normalize:
             x, norm = args
             self.calls.append((func, self._describe(x), norm))
             result = fn.max_pool2d(x, 2, ceil_mode=norm.pool == "max_ceil") if norm.pool else x.clone()
@@ -55,12 +64,16 @@ class Trace(TorchFunctionMode):
 
     def note(self, result: Any) -> None:
         """Adds which tensors the code returned."""
-        self.calls.append([self._numbers.get(id(x), id(x)) for x in trees.tensors(result)])
+        self.calls.append(self._describe(trees.tensors(result)))
 
     def _describe(self, x: Any) -> Any:
         if isinstance(x, Tensor):
-            number = self._numbers.get(id(x))
-            return (x.data_ptr(), x.shape, x.stride(), x.dtype, x.requires_grad) if number is None else number
+            if isinstance(x.grad_fn, BackwardCFunction):
+                raise Untraceable(x.grad_fn)
+            if id(x) in self._numbers:
+                return self._numbers[id(x)]
+            self._outside.add(internals.storage(x))
+            return x.data_ptr(), x.shape, x.stride(), x.dtype, x.requires_grad
         if isinstance(x, _CONSTANTS):
             return type(x), x
         if isinstance(x, tuple | list):

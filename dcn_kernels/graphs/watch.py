@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -16,6 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from dcn_kernels.tasks.snapshots import exclusive
 
 Result = TypeVar("Result")
+Reads = dict[int, tuple[nn.Module, set[str]]]
+"""By its id, each module and the names of the attributes that were read of it."""
 
 aten = torch.ops.aten
 _EXPORTS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
@@ -38,20 +39,19 @@ def address(x: Tensor) -> int:
 
 
 @contextmanager
-def _noting_lookups(modules: set[nn.Module]) -> Iterator[None]:
-    """Collects the modules whose tensors or layers are looked up, as by a method other than `forward`."""
-    look_up = nn.Module.__getattr__
+def _noting_reads(reads: Reads) -> Iterator[None]:
+    """Collects the attributes that are read of each module, by its `forward` or by any other code."""
 
     def noted(module: nn.Module, name: str) -> Any:
-        modules.add(module)
-        return look_up(module, name)
+        reads.setdefault(id(module), (module, set()))[1].add(name)
+        return object.__getattribute__(module, name)
 
     with exclusive:
-        nn.Module.__getattr__ = noted  # type: ignore[method-assign, assignment]
+        nn.Module.__getattribute__ = noted  # type: ignore[method-assign, assignment]
         try:
             yield
         finally:
-            nn.Module.__getattr__ = look_up  # type: ignore[method-assign]
+            del nn.Module.__getattribute__
 
 
 class _Functions(TorchFunctionMode):
@@ -81,7 +81,7 @@ class Watch(TorchDispatchMode):
         """The memory that the step used but did not allocate, held so that no other takes its address."""
         self.leaves: list[Tensor] = []
         """Those in that memory that take a gradient."""
-        self.modules: set[nn.Module] = set()
+        self.reads: Reads = {}
         self.optimizers: set[Optimizer] = set()
         self._own = {0}
         self._random_state = torch.get_rng_state()
@@ -96,9 +96,8 @@ class Watch(TorchDispatchMode):
 
     def run(self, step: Callable[[], Result]) -> Result:
         with (
-            register_module_forward_pre_hook(lambda module, _: self.modules.add(module)),
             register_optimizer_step_pre_hook(lambda optimizer, *_: self.optimizers.add(optimizer)),
-            _noting_lookups(self.modules),
+            _noting_reads(self.reads),
             _Functions() as functions,
             self,
         ):

@@ -38,9 +38,9 @@ def activation(x: Tensor, function: str = "relu", scale: float = 1.0, negative_s
     if function not in _CODES:
         raise ValueError(f"function must be one of relu, {', '.join(_CODES)}, not {function!r}")
     options = _CODES[function], float(scale), float(negative_slope)
-    if x.is_contiguous():
-        return run(OP, options, x=x.view(1, -1) if x.numel() else x.view(0, 1))[0].view(x.shape)
-    order = sorted(range(x.dim()), key=lambda axis: -x.stride()[axis] or -x.numel())
+    if x.is_contiguous() or any(size > 1 and not step for size, step in zip(x.shape, x.stride(), strict=True)):
+        return run(OP, options, x=x.reshape(1, -1) if x.numel() else x.view(0, 1))[0].view(x.shape)
+    order = sorted(range(x.dim()), key=lambda axis: -x.stride()[axis])
     in_memory = x.permute(order)
     y = run(OP, options, x=in_memory.reshape(1, -1))[0]
     return y.view(in_memory.shape).permute([order.index(axis) for axis in range(x.dim())])

@@ -83,6 +83,8 @@ def attention(
         (groups,) = _broadcast(counts[:1], counts[1:])
         (heads,) = _broadcast(query.shape[-3:-2], (groups,))
     query, key, value = _folded(query, batch, heads), _folded(key, batch, groups), _folded(value, batch, groups)
+    if 0 in (query.shape[2], key.shape[2]):
+        return (query @ key[:, :1].mT @ value[:, :1]).reshape((*batch, heads, query.shape[2], value.shape[3])[-rank:])
     sizes: dict[str, int] = {}
     for name, x, axes in (("query", query, "T H L E"), ("key", key, "T G S E"), ("value", value, "T G S F")):
         check_shape(name, x, axes, sizes)

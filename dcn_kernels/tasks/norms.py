@@ -21,7 +21,7 @@ Running = Tensor | tuple[Tensor, Tensor] | None
 """A norm's running mean and variance, in one tensor or two."""
 
 NORMS = (internals.BatchNormBase, BatchNorm)
-_STOCK_FORWARDS = (internals.BatchNormBase.forward, nn.SyncBatchNorm.forward, BatchNorm.forward)
+STOCK_FORWARDS = (internals.BatchNormBase.forward, nn.SyncBatchNorm.forward, BatchNorm.forward)
 
 
 class Source(Enum):
@@ -121,7 +121,7 @@ class NormLedger:
         """What makes each norm announce itself, and keeps it from counting its own batches."""
         for name, norm in self._modules.items():
             yield (vars(norm), "forward"), partial(self._forward, name, norm.forward)
-            if type(norm).forward in _STOCK_FORWARDS:
+            if type(norm).forward in STOCK_FORWARDS:
                 yield (vars(norm), "training"), False
             elif norm.training and (counter := self._counters[name]) is not None:
                 yield (internals.tensor_tables(norm)[1], "num_batches_tracked"), counter.clone()

@@ -215,7 +215,7 @@ class Router(TorchFunctionMode):
 
 def write_target(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """What a call writes to."""
-    name = getattr(func, "__name__", "")
+    name = getattr(func, "__name__", "").partition(".")[0]  # an operator's has its overload's after it
     if name in _WRITERS or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):
         return args[0] if args else list(kwargs.values())[:1]
     return kwargs.get("out")

@@ -18,7 +18,7 @@ from dcn_kernels.ops.attention import attention
 from dcn_kernels.ops.checks import pair
 from dcn_kernels.ops.task_conv2d import task_linear
 from dcn_kernels.ops.task_layer_norm import task_layer_norm
-from dcn_kernels.tasks.axis import Unbatchable
+from dcn_kernels.tasks.axis import Unbatchable, Unfusable
 from dcn_kernels.tasks.blocks import Conv
 from dcn_kernels.tasks.pending import modes, resolved
 
@@ -213,6 +213,8 @@ def _grad(router: Router, outputs: Any, inputs: Any, grad_outputs: Any = None, *
     axis = router.axis
     if not axis.is_batched:
         return NotImplemented
+    if router.fuses:
+        raise Unfusable("it takes derivatives, perhaps by a result that fusion has passed over")
     if router.ledger.spans_tasks or options.get("is_grads_batched") or not all(map(axis.varies, (*outputs, *inputs))):
         raise Unbatchable("it takes derivatives that involve something that the tasks share")
     grads = [grad_outputs] * len(outputs) if grad_outputs is None or isinstance(grad_outputs, Tensor) else grad_outputs

@@ -20,7 +20,7 @@ from dcn_kernels.tasks.axis import TaskAxis, Unbatchable
 from dcn_kernels.tasks.norms import NormLedger, Norms
 from dcn_kernels.tasks.pending import resolved
 from dcn_kernels.tasks.router import Router
-from dcn_kernels.tasks.snapshots import Attributes, exclusive, host_draws, is_state
+from dcn_kernels.tasks.snapshots import Attributes, exclusive, host_draws, is_state, own_generators
 from dcn_kernels.tasks.trees import TaskList
 from dcn_kernels.tasks.weights import Assigned, find_places
 
@@ -164,11 +164,12 @@ class _Runner:
         return found
 
     def _batched_call(self, router: Router, inputs: list[Tensor], arguments: Arguments, attributes: Attributes) -> Any:
-        axis, draws = router.axis, host_draws()
+        axis, generators = router.axis, own_generators(self.modules.values())
+        draws = host_draws(generators)
         result = self._call(router, inputs, *trees.map_tensors(axis.give, arguments))
         if router.error is not None:
             raise router.error
-        if host_draws() != draws:
+        if host_draws(generators) != draws:
             raise Unbatchable("it draws from Python's or NumPy's random generator")
         if any(map(trees.is_opaque, trees.leaves(result))):
             raise Unbatchable("it returns an object that is not a tree of tensors")

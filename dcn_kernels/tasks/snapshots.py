@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import operator
+import pickle
 import random
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -60,10 +61,29 @@ def is_state(place: Place) -> bool:
     return not is_attribute or isinstance(table[key], int | float)
 
 
-def host_draws() -> tuple[Any, ...]:
-    """A value that changes whenever Python's or NumPy's global generator is used."""
+_GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
+    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
+    random.Random: (random.Random.getstate, random.Random.setstate),
+    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
+    np.random.Generator: (
+        lambda own: own.bit_generator.state,
+        lambda own, state: setattr(own.bit_generator, "state", state),
+    ),
+}
+"""How to get and to set the state of each kind of random generator."""
+
+
+def own_generators(modules: Iterable[nn.Module]) -> list[Any]:
+    """The random generators among some modules' attributes."""
+    tables = (vars(module) for module in modules if not _GENERATORS.keys().isdisjoint(map(type, vars(module).values())))
+    return [x for table in tables for x in table.values() if type(x) in _GENERATORS]
+
+
+def host_draws(generators: list[Any]) -> tuple[Any, ...]:
+    """A value that changes whenever one of `generators` that is not torch's is used, or Python's or NumPy's own."""
     _, keys, *rest = np.random.get_state()
-    return random.getstate(), keys.tobytes(), *rest  # type: ignore[attr-defined]
+    own = [pickle.dumps(each) for each in generators if type(each) is not torch.Generator]
+    return random.getstate(), keys.tobytes(), *rest, *own  # type: ignore[attr-defined]
 
 
 class Circumstances:
@@ -75,8 +95,7 @@ class Circumstances:
         self._attributes, self._backend = Attributes(self._modules), backends.selected()
         self._autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
         self._versions = [(each, internals.version(each)) for each in module.parameters()]
-        own = (x for each in self._modules for x in vars(each).values() if isinstance(x, torch.Generator))
-        self._generators = [(generator, generator.get_state()) for generator in own]
+        self._generators = [(own, _GENERATORS[type(own)][0](own)) for own in own_generators(self._modules)]
         self._random = random.getstate(), np.random.get_state(), torch.get_rng_state()
         self._device_random = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
 
@@ -102,7 +121,7 @@ class Circumstances:
     def reseed(self) -> None:
         """Puts back the random generators alone."""
         for generator, state in self._generators:
-            generator.set_state(state)
+            _GENERATORS[type(generator)][1](generator, state)
         random.setstate(self._random[0])
         np.random.set_state(self._random[1])
         torch.set_rng_state(self._random[2])

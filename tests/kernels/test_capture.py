@@ -325,3 +325,50 @@ def test_a_graph_that_fails_to_record_leaves_a_working_step(monkeypatch):
     with pytest.warns(RuntimeWarning, match="not permitted when stream is capturing") as warned:
         assert [step(torch.ones(())).item() for _ in range(20)] == list(range(1, 21))
     assert len(warned) == 1
+
+
+def test_a_captured_evaluation_leaves_the_gradients_alone():
+    net = nn.Linear(3, 1)
+    evaluate = dk.capture(lambda x: net(x).sum())
+    for x in torch.randn(8, 3):
+        net.zero_grad()
+        net(x).backward()
+        evaluate(x)
+        assert torch.equal(net.weight.grad[0], x)
+    assert evaluate.active
+
+
+class Trainer:
+    def __init__(self):
+        self.net, self.count = nn.Sequential(nn.Linear(3, 3).requires_grad_(False), nn.Linear(3, 1)), 0
+        self.settings = Namespace(scale=1.0, sizes=(1, 2), count=0)
+
+    @torch.enable_grad()
+    def step(self, x):
+        loss = sum(self.net(x).sum() * self.settings.scale * SCALES[0] for _ in range(1))
+        return torch.autograd.grad(loss, [p for p in self.net.parameters() if p.requires_grad])
+
+
+SCALES = (1.0,)
+
+
+@pytest.mark.parametrize("change", ["unfrozen", "new memory", "setting", "global", "counters"])
+def test_a_method_follows_what_it_reads_and_nothing_else(change, monkeypatch):
+    trainer, x = Trainer(), torch.randn(2, 3)
+    step = dk.capture(trainer.step)
+    for _ in range(5):
+        step(x)
+    match change:
+        case "unfrozen":
+            trainer.net.requires_grad_()
+        case "new memory":
+            trainer.net[0].weight.data = torch.randn(3, 3)
+        case "setting":
+            trainer.settings.scale = 2.0
+        case "global":
+            monkeypatch.setitem(globals(), "SCALES", (2.0,))
+        case "counters":
+            trainer.count = trainer.settings.count = trainer.net.count = 1
+            monkeypatch.setitem(globals(), "grad", 1)  # named like an attribute that it uses
+    torch.testing.assert_close(step(x), trainer.step(x))
+    assert step.active == (change == "counters")

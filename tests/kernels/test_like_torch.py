@@ -42,6 +42,12 @@ def test_attention_with_a_mask_that_needs_a_gradient():
     assert_same(dk.attention, fn.scaled_dot_product_attention, *randn(3, 2, 2, 5, 4), randn(2, 5, 5))
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(0, 3), (3, 0)])
+def test_attention_of_nothing(queries, keys):
+    inputs = randn(2, 2, queries, 4), randn(2, 2, keys, 4), randn(2, 2, keys, 5)
+    torch.testing.assert_close(dk.attention(*inputs), fn.scaled_dot_product_attention(*inputs))
+
+
 def test_attention_with_dropout():
     def seeded(function):
         return lambda *x: torch.manual_seed(1) and function(*x, dropout_p=0.4)

@@ -20,7 +20,7 @@ from dcn_meta.learners.base import check_task
 from dcn_meta.learners.inputs import Tasks, check_inputs, check_targets, ordinary
 from dcn_meta.learners.losses import Loss, default_loss, mean_loss, takes_weights
 from dcn_meta.learners.network import NetworkLearner, Statistics, in_a_row
-from dcn_meta.learners.optimizers import Memory, Optimizer, find_optimizer
+from dcn_meta.learners.optimizers import SGD, Adam, Memory, Optimizer, find_optimizer
 from dcn_meta.learners.selection import Selection
 from dcn_meta.learners.update_rule import Rates, Update, UpdateRule
 
@@ -277,6 +277,9 @@ class InnerLoopLearner(NetworkLearner[Adapted]):
         if loss is default_loss:
             return mean_loss(loss, found[0], y, name), found[1]
         return (torch.stack(found[0]) if isinstance(found[0], list) else found[0]).mean(), found[1]
+
+    def _can_replay(self, batch: tuple[Tasks, ...]) -> bool:
+        return type(self.rule.optimizer) in (SGD, Adam) and super()._can_replay(batch)
 
     def _rehearse(self, support_x: Any, support_y: Any, query_x: Any, *query_y: Any) -> Any:
         support, queries = (call_with(self.embedding, x) for x in (support_x, query_x))

@@ -17,9 +17,9 @@ from dcn_kernels.graphs.capture import Captured
 from dcn_kernels.graphs.trace import Trace
 from dcn_kernels.nn import DCNLayer, GeneratedLayer
 from dcn_kernels.tasks import trees
-from dcn_kernels.tasks.norms import NORMS
+from dcn_kernels.tasks.norms import NORMS, STOCK_FORWARDS
 from dcn_kernels.tasks.runner import as_written, keeps_tensors
-from dcn_kernels.tasks.snapshots import Attributes, Circumstances, exclusive, host_draws
+from dcn_kernels.tasks.snapshots import Attributes, Circumstances, exclusive, host_draws, own_generators
 from dcn_kernels.tasks.weights import Assigned
 from dcn_meta.learners.groups import Finished, can_finish_early, reach
 
@@ -27,6 +27,7 @@ PATIENCE = 3
 """How many calls of one kind run as they are before any is rehearsed."""
 
 _MOST_KINDS = 4
+_RECORDING_CALLS, _WORTHWHILE = 3, 20
 
 Batch = tuple[Any, ...]
 
@@ -40,11 +41,14 @@ class _Kind:
 
     def __init__(self) -> None:
         self.plain_calls, self.patience = 0, PATIENCE
+        self.rehearsals = self.replays = 0
         self.calls: list[Any] | None = None
         self.captured: Captured[Any] | None = None
 
     def back_off(self) -> None:
-        self.calls, self.captured, self.plain_calls, self.patience = None, None, 0, 8 * self.patience
+        """Drops the recording. Unless it has paid for itself, the next attempt comes much later."""
+        self.patience = PATIENCE if self.replays >= _WORTHWHILE else 8 * self.patience
+        self.calls, self.captured, self.plain_calls, self.rehearsals, self.replays = None, None, 0, 0, 0
 
 
 class Replays:
@@ -83,12 +87,10 @@ class Replays:
         if calls is not None:
             calls.append(list(map(id, parameters)))
         if calls is None or (kind.calls is not None and calls != kind.calls):
-            was_active = kind.captured is not None and kind.captured.active
             kind.back_off()
-            kind.patience = PATIENCE if was_active else kind.patience
             return None
         if kind.captured is None:
-            kind.calls, kind.captured = calls, Captured(_as_step(method, batch, parameters), warn=False)
+            kind.calls, kind.captured = calls, Captured(_as_step(method, batch, parameters), is_ours=True)
         try:
             with torch.inference_mode(False), torch.set_grad_enabled(tracked):
                 result, grads = kind.captured(*inputs)
@@ -97,7 +99,8 @@ class Replays:
             circumstances.reseed()
             return None
         self.active = kind.captured.active
-        if kind.captured.obstacle:
+        kind.rehearsals, kind.replays = kind.rehearsals + 1, kind.replays + self.active
+        if kind.captured.obstacle or kind.rehearsals - kind.replays > _RECORDING_CALLS:
             kind.back_off()
 
         def with_graph() -> list[Tensor | None]:
@@ -129,7 +132,10 @@ def _rehearse(learner: Any, batch: Batch, circumstances: Circumstances) -> list[
     modules = list(learner.modules())
     if any(internals.has_hooks(module) or module in keeps_tensors for module in modules):
         return None
-    task, draws = trees.select(batch, 0), host_draws()
+    if any(isinstance(module, NORMS) and type(module).forward not in STOCK_FORWARDS for module in modules):
+        return None
+    task, generators = trees.select(batch, 0), own_generators(modules)
+    draws = host_draws(generators)
     switched = [module for module in modules if not learner.training or isinstance(module, NORMS)]
     values: list[Any] = [((vars(module), "training"), False) for module in switched]
     try:
@@ -140,10 +146,13 @@ def _rehearse(learner: Any, batch: Batch, circumstances: Circumstances) -> list[
                     values.append(((vars(layer), "tiles"), next(layer.parameters()).new_zeros(layer.form.size)))
                 with Assigned(values):
                     attributes = Attributes(modules)
-                    trace.note(learner._rehearse(*task))
-                    is_pure = not attributes.changes()
-                    attributes.restore()
-        return trace.calls if is_pure and host_draws() == draws else None
+                    try:
+                        results = learner._rehearse(*task)
+                        is_pure = not attributes.changes()
+                    finally:
+                        attributes.restore()
+        trace.note(results)
+        return trace.calls if is_pure and host_draws(generators) == draws else None
     except Exception:
         return None
     finally:

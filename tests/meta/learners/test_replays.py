@@ -114,6 +114,22 @@ def test_a_replay_is_never_stale(change, monkeypatch):
 ARRAY = np.ones(4)
 
 
+class Reversed(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return x.view_as(x)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
 def stores(m, x):
     m.output = m.layer(x)
     return m.output
@@ -126,12 +142,18 @@ def stores(m, x):
         lambda m, x: m.layer(x) if random.random() < 0.9 else -m.layer(x),
         lambda m, x: m.layer(x * torch.as_tensor(ARRAY)),
         lambda m, x: m.layer(x) * m.outsiders[0],
+        lambda m, x: m.layer(x) if m.generator.random() < 0.9 else -m.layer(x),
+        lambda m, x: Reversed.apply(m.layer(x)),
+        lambda m, x: m.layer(x + m.average.data.mul_(0.9).add_(0.1)),
         stores,
     ],
 )
 def test_what_is_never_replayed(run, monkeypatch):
     def make():
-        return MAML(Custom(run, layer=nn.Linear(4, 3), outsiders=[torch.ones(3, requires_grad=True)]).double())
+        members = {"outsiders": [torch.ones(3, requires_grad=True)], "generator": np.random.default_rng(0)}
+        net = Custom(run, layer=nn.Linear(4, 3), **members)
+        net.register_buffer("average", torch.zeros(4))
+        return MAML(net.double())
 
     assert not any(assert_as_without_replays(monkeypatch, make, [episodes(4) for _ in range(CALLS)]))
 
@@ -159,3 +181,18 @@ def test_bad_labels_get_their_message_and_a_copy_starts_afresh():
     assert_close(copy.deepcopy(learner).meta_loss(*batch), learner.meta_loss(*batch))
     with pytest.raises(ValueError, match="labels must be from 0 to 2"):
         learner.meta_loss(batch[0], batch[1] + 3, *batch[2:])
+
+
+def test_a_replay_leaves_gradients_to_accumulate():
+    learner, batches = warmed_up()[0], [episodes(4), episodes(4, tasks=3)]
+    for _ in range(CALLS + 2):
+        learner.zero_grad()
+        for batch in batches:
+            learner.meta_loss(*batch).backward()
+        with torch.no_grad():
+            learner.meta_loss(*batches[0])
+        expected = with_gradients(sum(plain_loss(learner.net, batch, 2, 0.1) for batch in batches), learner)[1]
+        assert_close([parameter.grad for parameter in learner.parameters()], expected)
+        with torch.no_grad():
+            learner.net[0].weight += 0.1
+    assert learner._replays.active
