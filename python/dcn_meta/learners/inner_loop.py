@@ -228,7 +228,7 @@ class InnerLoopLearner(NetworkLearner[Adapted]):
             return self._penalized(self._query_loss(state, self._embed_queries(state, query_x), query_y), state)
 
     def _multi_step_objective(self, support_x: Tasks, support_y: Tasks, query_x: Tasks, query_y: Tasks) -> Tensor:
-        self._check_step_weights()
+        weights = self._check_step_weights()
         with self._tracking():
             descent = _Descent(self, support_x, support_y, self.steps, None, each_step=True)
             queries, losses = self._embed_queries(descent.state, query_x), []
@@ -237,15 +237,18 @@ class InnerLoopLearner(NetworkLearner[Adapted]):
                 loss = self._query_loss(descent.finish(state), queries, query_y)
                 return loss, loss
 
-            for step, (_, weight) in enumerate(zip(descent.take_steps(), self.step_weights or (), strict=True)):
+            for step, (_, weight) in enumerate(zip(descent.take_steps(), weights, strict=True)):
                 if weight:
                     losses.append(weight * descent.call(step, partial(query_loss, descent.state))[0])
             return self._penalized(torch.stack(losses).sum(), descent.state)
 
-    def _check_step_weights(self) -> None:
-        weights = self.step_weights
-        if weights is not None and (len(weights) != self.steps or not any(weights)):
+    def _check_step_weights(self) -> list[float]:
+        if self.step_weights is None:
+            return []
+        weights = list(map(float, self.step_weights))
+        if len(weights) != self.steps or not any(weights):
             raise ValueError(f"step_weights needs one weight for each of {self.steps} steps, not all 0; got {weights}")
+        return weights
 
     def _query_loss(self, state: Adapted, queries: Tasks, targets: Tasks) -> Tensor:
         weights, norms = self._query_weights(state), self._query_norms(state)
@@ -279,7 +282,8 @@ class InnerLoopLearner(NetworkLearner[Adapted]):
         return (torch.stack(found[0]) if isinstance(found[0], list) else found[0]).mean(), found[1]
 
     def _can_replay(self, batch: tuple[Tasks, ...]) -> bool:
-        return type(self.rule.optimizer) in (SGD, Adam) and super()._can_replay(batch)
+        is_plain = type(self.rule.optimizer) in (SGD, Adam) and isinstance(self.step_weights, list | tuple | None)
+        return is_plain and super()._can_replay(batch)
 
     def _rehearse(self, support_x: Any, support_y: Any, query_x: Any, *query_y: Any) -> Any:
         support, queries = (call_with(self.embedding, x) for x in (support_x, query_x))

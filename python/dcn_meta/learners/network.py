@@ -35,6 +35,9 @@ class NetworkLearner(Learner[State], ABC):
         loss: The outer loss.
     """
 
+    replay: bool = True
+    """Whether small calls on a CPU may be recorded and replayed."""
+
     def __init__(self, batch_norm: Choice, transductive: bool, loss: Loss) -> None:
         self._held: dict[str, list[nn.Module]] = {}
         """For each network, the modules that the user has put in evaluation mode."""

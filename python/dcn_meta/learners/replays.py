@@ -64,7 +64,7 @@ class Replays:
         """`method(*batch)`. If the learner tracks gradients, that is a scalar."""
         self.active = False
         tracked, inputs = learner._tracks_gradients(), trees.tensors(batch)
-        if internals.is_observed() or not all(x.is_cpu and not x.requires_grad for x in inputs):
+        if not learner.replay or internals.is_observed() or not all(x.is_cpu and not x.requires_grad for x in inputs):
             return method(*batch)
         key = method.__name__, learner.training, tracked, trees.layout(batch)
         with exclusive:

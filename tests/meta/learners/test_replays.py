@@ -93,6 +93,7 @@ CHANGES = {
     "dropout": lambda learner: setattr(learner.net.body[2], "p", 0.6),
     "a norm's mode": lambda learner: learner.net.body[1].eval(),
     "a norm's momentum": lambda learner: setattr(learner.net.body[1], "momentum", 0.9),
+    "replay": lambda learner: setattr(learner, "replay", False),
     "the mode": lambda learner: learner.eval(),
     "a layer": lambda learner: learner.net.body.__setitem__(3, nn.ReLU()),
     "freezing": lambda learner: learner.net.body[0].requires_grad_(False),
