@@ -59,7 +59,7 @@ def test_transductive_queries_depend_on_each_other(method):
         *(small_spec(method, "mlp", first_order=True, rates="learned", inner_decay=0.1) for method in INNER_LOOP),
         *(small_spec(method, "conv6", (3, 16, 16), first_order=True) for method in ("dcn", "leo")),
     ],
-    ids=lambda spec: f"{spec.method}-{spec.network}-{spec.input_shape}-{spec.first_order}",
+    ids=lambda spec: f"{spec.method}-{spec.network}-{spec.input_shape}-{getattr(spec, 'first_order', False)}",
 )
 def test_every_parameter_gets_a_finite_gradient(spec):
     learner = jittered(spec)
