@@ -14,6 +14,8 @@ from dcn_kernels.graphs.surroundings import Surroundings
 from dcn_kernels.graphs.watch import Result, Watch
 from dcn_kernels.tasks.trees import map_tensors
 
+_WORTHWHILE = 20  # calls, after which a recording has paid for itself
+
 
 class Captured(Generic[Result]):
     """What `capture` returns."""
@@ -60,8 +62,11 @@ class Captured(Generic[Result]):
         while True:
             for _ in range(plain_calls):
                 yield self._run()
-            yield from self._record_and_repeat()
-            plain_calls *= 8
+            calls = 0
+            for result in self._record_and_repeat():
+                calls += 1
+                yield result
+            plain_calls = 1 if calls > _WORTHWHILE else 8 * plain_calls
 
     def _record_and_repeat(self) -> Iterator[Result]:
         """Watches two calls. If they work on the same memory, repeats the step while its surroundings stay the same."""

@@ -62,7 +62,8 @@ class NetworkLearner(Learner[State], ABC):
             self._hold(name, value)
 
     def _hold(self, name: str, net: nn.Module) -> None:
-        self._held[name] = [module for module in net.modules() if not module.training]
+        # In place: to a captured step, a new list would be a reason to record again.
+        self._held.setdefault(name, [])[:] = [module for module in net.modules() if not module.training]
 
     def train(self, mode: bool = True) -> Any:
         """Sets the mode. A module that was in evaluation mode when handed over, or was put there alone, stays there."""
@@ -70,7 +71,8 @@ class NetworkLearner(Learner[State], ABC):
             if net.training:
                 self._hold(name, net)
             else:  # put in evaluation mode as a whole, by the learner or for use alone
-                self._held[name] = [module for module in self._held.get(name, ()) if not module.training]
+                held = self._held.setdefault(name, [])
+                held[:] = [module for module in held if not module.training]
         super().train(mode)
         for module in (module for held in self._held.values() for module in held):
             module.training = False
