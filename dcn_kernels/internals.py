@@ -16,6 +16,7 @@ BatchNormBase = nn.modules.batchnorm._BatchNorm
 weight_norm = torch._weight_norm
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 
+_returned_leaves: set[tuple[int, int]] = set()
 _TRACERS = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 
 transforms_active = torch._C._are_functorch_transforms_active
@@ -50,9 +51,14 @@ def in_backward() -> bool:
 
 def will_run(node: Any) -> bool:
     """Whether the running backward pass needs the gradient that goes to `node`."""
+    key = torch._C._current_graph_task_id(), id(getattr(node, "variable", None))
     try:
-        return torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # it raises for a leaf whose gradient `autograd.grad` returns
+        return key in _returned_leaves or torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # it raises, slowly, for a leaf whose gradient `autograd.grad` returns
+        if len(_returned_leaves) > 4096:
+            _returned_leaves.clear()
+        if hasattr(node, "variable"):
+            _returned_leaves.add(key)
         return True
 
 

@@ -21,7 +21,12 @@ class Linear {
   }
 
   void input_grad(const S* grad, const S* weight, S* dx, const Team& team) const {
-    multiply(rows_, I_, O_, grad, O_, 1, dx, {}, team, rows_of(weight));
+    if (rows_ > kFewRows || I_ % kLanes<S>) return multiply(rows_, I_, O_, grad, O_, 1, dx, {}, team, rows_of(weight));
+    const Range mine = team.share(I_ / kLanes<S>);  // a copy of the weights would be read only once
+    const Int first = mine.begin * kLanes<S>, width = (mine.end - mine.begin) * kLanes<S>;
+    for (Int k = 0; k < O_; k += kDepth / 4)
+      gemm<S>({rows_, width, least(kDepth / 4, O_ - k), grad + k, O_, 1, weight + k * I_ + first, I_, dx + first, I_,
+               Start<S>::adding(k)});
   }
 
   void weight_grad(const S* grad, const S* x, S* dweight, const Team& team) const {
@@ -30,7 +35,7 @@ class Linear {
 
  private:
   // A block of the right-hand side stays in L2, and a strip of that block in L1.
-  static constexpr Int kDepth = 128, kStrip = kRegisters / 8 * kLanes<S>, kWidth = 8 * kStrip, kRows = 96;
+  static constexpr Int kDepth = 128, kStrip = kRegisters / 8 * kLanes<S>, kWidth = 8 * kStrip, kRows = 96, kFewRows = 8;
 
   auto rows_of(const S* matrix) const {
     return [=](Int k, Int depth, Int column, Int width, S* into, Int step) {

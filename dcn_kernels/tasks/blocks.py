@@ -51,7 +51,7 @@ class Conv(NamedTuple):
         return (
             (self.weight.shape[2:], self.stride, self.dilation, self.groups) == ((3, 3), (1, 1), (1, 1), 1)
             and min(self.weight.shape[:2]) >= 32
-            and axis.size * len(x) * x.shape[2] * x.shape[3] >= 256
+            and axis.size * len(x) * x.shape[2] * x.shape[3] >= 64
             and x.dtype in (torch.float32, torch.float64)
             and backends.choose(x) == "cpu"
             and not torch.is_autocast_enabled("cpu")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import reduce
 from typing import Any
 
 import torch
@@ -34,6 +35,10 @@ class SampleMean(nn.Module):
         return x.movedim(1, -1).mean(0, keepdim=True).movedim(-1, 1)
 
 
+def _through(x: Tensor, layer: nn.Module) -> Tensor:
+    return layer(x)
+
+
 def gaussian(run: Callable[..., Any], encoder: nn.Module, support: Tasks, code_size: int) -> tuple[Tensor, Tensor]:
     """The two halves `[T, code_size]` of an encoder's output, averaged over each task's samples.
 
@@ -41,8 +46,8 @@ def gaussian(run: Callable[..., Any], encoder: nn.Module, support: Tasks, code_s
     """
     kinds = list(map(type, encoder.children()))
     if isinstance(encoder, nn.Sequential) and SampleMean in kinds:
-        each_sample, rest = encoder[: kinds.index(SampleMean)], encoder[kinds.index(SampleMean) :]
-        encoded, _ = run(each_sample, support, then=lambda rows, _: rest(rows))
+        count = kinds.index(SampleMean)
+        encoded, _ = run(encoder[:count], support, then=lambda rows, _: reduce(_through, [*encoder][count:], rows))
     else:
         encoded, _ = run(encoder, support)
     first = encoded[0] if isinstance(encoded, Tensor | list) else encoded

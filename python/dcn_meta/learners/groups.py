@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -18,8 +19,11 @@ Objective = Callable[..., Tensor]
 
 def mean_in_groups(objective: Objective, learner: nn.Module, batch: tuple[Any, ...], tasks: int, size: float) -> Tensor:
     """`objective(*batch)`, which is a mean over the tasks, from groups of at most `size`."""
-    count = math.ceil(tasks / size)
-    groups = [slice(tasks * index // count, tasks * (index + 1) // count) for index in range(count)]
+    unit = max(1, min(int(size), torch.get_num_threads()))  # so that each thread has as many tasks as the others
+    units = math.ceil(tasks / unit)
+    count = math.ceil(units / (size // unit))
+    ends = [min(tasks, unit * (units * index // count)) for index in range(count + 1)]
+    groups = [slice(*pair) for pair in pairwise(ends)]
 
     def shares(batch: tuple[Any, ...]) -> Iterator[Tensor]:
         for group in groups:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
+from dcn_kernels.nn import GeneratedLayer
 from dcn_kernels.tasks.runner import call_with
 from dcn_meta.learners.context import gaussian, generated_layers, lent
 from dcn_meta.learners.inner_loop import Adapted, InnerLoopLearner, InnerOptions, Weights
@@ -57,7 +58,7 @@ class LEO(InnerLoopLearner):
         self.encoders, self.kl_weight, self.drift_weight = nn.ModuleList(encoders), kl_weight, drift_weight
 
     def _code_sizes(self) -> dict[str, int]:
-        return {f"{name}.code": layer.code_size for name, layer in generated_layers(self.net).items()}
+        return _code_sizes(generated_layers(self.net))
 
     def _adapted(self) -> dict[str, Tensor]:
         generators = {each for layer in generated_layers(self.net).values() for each in layer.parameters()}
@@ -75,34 +76,41 @@ class LEO(InnerLoopLearner):
         gaussians = [gaussian(self._run_shared, encoder, support, size) for encoder, size in pairs]
         mean, log_scale = (torch.cat(halves, 1) for halves in zip(*gaussians, strict=True))
         initial = torch.addcmul(mean, log_scale.exp(), torch.randn_like(mean)) if self.training else mean
-        codes = {name: code for name, code in self._split(initial).items() if self._selection.includes(name)}
+        codes = {name: code for name, code in _split(initial, sizes).items() if self._selection.includes(name)}
         return Encoded(super().start(support, targets).values | codes, mean=mean, log_scale=log_scale, initial=initial)
 
     def _rehearse_start(self, support: Any) -> Any:
         return [call_with(encoder, support) for encoder in self.encoders]
 
-    def _split(self, codes: Tensor) -> dict[str, Tensor]:
-        sizes = self._code_sizes()
-        return dict(zip(sizes, codes.split(list(sizes.values()), 1), strict=True))
-
-    def _codes(self, state: Adapted) -> list[Tensor]:
-        """Each layer's code. One that is not adapted is as it was drawn."""
-        assert isinstance(state, Encoded)
-        return [state.values.get(name, initial) for name, initial in self._split(state.initial).items()]
-
     def decode(self, state: Adapted) -> Weights:
-        pairs = zip(generated_layers(self.net).items(), self._codes(state), strict=True)
+        layers = generated_layers(self.net)
+        pairs = zip(layers.items(), _codes(state, _code_sizes(layers)), strict=True)
         return lent({name: layer.generate(code, self.training and layer.training) for (name, layer), code in pairs})
 
     def prepare(self, state: Adapted) -> Weights:
         return self._query_weights(replace(state, decoded=self.decode(state)))
 
     def _query_weights(self, state: Adapted) -> Weights:
-        codes = self._code_sizes()
+        codes = {name.removesuffix("tiles") + "code" for name in state.decoded}
         return {name: value for name, value in state.values.items() if name not in codes} | state.decoded
 
     def penalty(self, state: Adapted) -> Tensor:
         assert isinstance(state, Encoded)
         divergence = ((state.mean.square() + (2 * state.log_scale).expm1()) / 2 - state.log_scale).mean()
-        adapted = torch.cat(self._codes(state), 1).detach()
+        adapted = torch.cat(_codes(state, self._code_sizes()), 1).detach()
         return self.kl_weight * divergence + self.drift_weight * (state.initial - adapted).square().sum(1).mean()
+
+
+def _code_sizes(layers: dict[str, GeneratedLayer]) -> dict[str, int]:
+    return {f"{name}.code": layer.code_size for name, layer in layers.items()}
+
+
+def _split(codes: Tensor, sizes: dict[str, int]) -> dict[str, Tensor]:
+    return dict(zip(sizes, codes.split(list(sizes.values()), 1), strict=True))
+
+
+def _codes(state: Adapted, sizes: dict[str, int]) -> list[Tensor]:
+    """Each layer's code. One that is not adapted is as it was drawn."""
+    assert isinstance(state, Encoded)
+    codes = state.values if sizes.keys() <= state.values.keys() else _split(state.initial, sizes) | state.values
+    return [codes[name] for name in sizes]

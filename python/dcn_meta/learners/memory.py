@@ -71,6 +71,7 @@ class Costs:
         if key not in self._known:
             if len(self._known) == _MOST_SHAPES:
                 self._known.clear()
+            task = trees.map_tensors(Tensor.clone, task)  # or the memory of all the tasks would count
             self._known[key] = _measure(learner, lambda: one_pass(*task), device)
         return self._known[key]
 

@@ -116,7 +116,10 @@ def large_case(name, tasks):
             lambda *tensors: dk.attention(*tensors, is_causal=tasks > 1, enable_gqa=True),
             [randn(tasks, 2, 301, 19), randn(tasks, 1, 277, 19), randn(tasks, 1, 277, 70)],
         ),
-        "wide_linear": lambda: (dk.task_linear, [randn(tasks, 5, 600), randn(tasks, 530, 600), randn(tasks, 530)]),
+        "wide_linear": lambda: (
+            dk.task_linear,
+            [randn(tasks, 4 * tasks, 608), randn(tasks, 530, 608), randn(tasks, 530)],
+        ),
         "few_pixels": lambda: (
             lambda *tensors: dk.task_conv2d(*tensors, (1, tasks), (tasks, 1), (tasks, 1)),
             [randn(tasks, 3, 144, 3, 5), randn(tasks, 101, 144, 3, 3), randn(tasks, 101)],
