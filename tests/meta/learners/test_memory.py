@@ -170,8 +170,9 @@ def test_flat_in_the_steps(no_budget):
 @pytest.mark.parametrize("method", [MAML, ProtoNet])
 def test_flat_in_the_tasks(method, monkeypatch):
     monkeypatch.setattr(memory, "CPU_BUDGET", 4 << 20)
-    inputs = 32 * 3000 * 32  # the meter counts them, through their views
-    assert peak(method(wide()), many_samples(32)) - inputs < 1.2 * peak(method(wide()), many_samples(8))
+    inputs = 3000 * 32  # of one task: the meter counts them, through their views
+    few, many = (peak(method(wide()), many_samples(tasks)) - tasks * inputs for tasks in (24, 96))  # several groups
+    assert many < 1.2 * few
 
 
 FIFTY_STEPS = """
