@@ -6,26 +6,25 @@
 #include <string_view>
 #include <vector>
 
-#include "call.h"
+#include "program.h"
 
 namespace py = pybind11;
 
 namespace dcn {
 
 #define DCN_DECLARE(name) void name(const Call&);
+#define DCN_DECLARE_ALL DCN_FOR_EACH_OP(DCN_DECLARE) void run_program(const Program&);
 namespace baseline {
-DCN_FOR_EACH_OP(DCN_DECLARE)
+DCN_DECLARE_ALL
 }
 namespace avx2 {
-DCN_FOR_EACH_OP(DCN_DECLARE)
+DCN_DECLARE_ALL
 }
 namespace avx512 {
-DCN_FOR_EACH_OP(DCN_DECLARE)
+DCN_DECLARE_ALL
 }
 
 namespace {
-
-using Kernel = void (*)(const Call&);
 
 struct Entry {
   std::string_view name;
@@ -33,10 +32,12 @@ struct Entry {
 };
 
 #ifdef DCN_X86
-#define DCN_ENTRY(name) {#name, {baseline::name, avx2::name, avx512::name}},
+#define DCN_BUILDS(name) {baseline::name, avx2::name, avx512::name}
 #else
-#define DCN_ENTRY(name) {#name, {baseline::name}},
+#define DCN_BUILDS(name) {baseline::name}
 #endif
+#define DCN_ENTRY(name) {#name, DCN_BUILDS(name)},
+constexpr void (*kRunProgram[3])(const Program&) = DCN_BUILDS(run_program);
 constexpr Entry kEntries[] = {DCN_FOR_EACH_OP(DCN_ENTRY)};
 
 std::vector<std::string> instruction_sets() {
@@ -111,8 +112,40 @@ class Launch {
   void run() const { kernel_(call_); }
 
  private:
+  friend class Instructions;
   Kernel kernel_ = nullptr;
   Call call_{};
+};
+
+// Builds a `Program`. Like a launch, it holds only addresses.
+class Instructions {
+ public:
+  Instructions(Int tasks, int threads) : tasks_(tasks), threads_(threads) {}
+
+  void add_launch(const Launch& launch, const std::vector<bool>& per_task) {
+    Instruction added{launch.kernel_, launch.call_, {}, {}};
+    for (std::size_t i = 0; i < per_task.size() && i < kMaxInputs; ++i) added.per_task[i] = per_task[i];
+    list_.push_back(added);
+  }
+
+  void add_loop(int formula, bool float64, const std::vector<Int>& shape, const std::vector<std::uintptr_t>& addresses,
+                const std::vector<std::vector<Int>>& strides) {
+    if (shape.size() > kMaxRank || addresses.size() > kMaxOperands) throw py::value_error("a loop is too large");
+    Loop loop{static_cast<Formula>(formula), float64, static_cast<int>(shape.size()), {}, {}, {}};
+    for (std::size_t k = 0; k < addresses.size(); ++k) {
+      loop.operands[k] = reinterpret_cast<void*>(addresses[k]);
+      for (int axis = 0; axis < loop.rank; ++axis)
+        loop.size[axis] = shape[axis], loop.strides[k][axis] = strides.at(k).at(axis);
+    }
+    list_.push_back({nullptr, {}, {}, loop});
+  }
+
+  void run() const { kRunProgram[selected]({list_.data(), static_cast<Int>(list_.size()), tasks_, threads_}); }
+
+ private:
+  std::vector<Instruction> list_;
+  Int tasks_;
+  int threads_;
 };
 
 }  // namespace
@@ -134,4 +167,9 @@ PYBIND11_MODULE(_native, module) {
       .def(py::init<std::string_view, int, const py::tuple&, const py::sequence&, py::handle, py::handle, py::handle,
                     const py::sequence&, const py::sequence&, bool, int>())
       .def("run", &Launch::run, py::call_guard<py::gil_scoped_release>());
+  py::class_<Instructions>(module, "Program")
+      .def(py::init<Int, int>())
+      .def("add_launch", &Instructions::add_launch)
+      .def("add_loop", &Instructions::add_loop)
+      .def("run", &Instructions::run, py::call_guard<py::gil_scoped_release>());
 }

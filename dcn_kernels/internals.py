@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -159,3 +159,14 @@ def is_observed() -> bool:
     """Whether a mode, a transform, a compiler or a hook on saved tensors follows what torch does."""
     modes = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
     return bool(modes or transformed() or torch._C._is_tracing() or saved_tensor_hooks() or torch.is_anomaly_enabled())
+
+
+def negated_view(x: Tensor) -> Tensor:
+    return torch._neg_view(x)
+
+
+@contextmanager
+def below_autograd() -> Iterator[None]:
+    """Operators run as a dispatch mode sees them: with no graph, no version counters and no autocast."""
+    with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
+        yield

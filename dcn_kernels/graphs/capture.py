@@ -21,12 +21,12 @@ class Captured(Generic[Result]):
     """What `capture` returns."""
 
     def __init__(self, step: Callable[..., Result], is_ours: bool = False) -> None:
-        """A step that `is_ours` touches no `grad`, and nobody is told if it cannot be recorded."""
+        """A step that `is_ours` has run before and touches no `grad`, and nobody is told if it cannot be recorded."""
         self.active = False
         """Whether the last call bypassed the step's Python code."""
         self.obstacle: str | None = None
         """Why the last attempt to record it failed."""
-        self._step, self._warn, self._uses_grads = step, not is_ours, not is_ours
+        self._step, self._is_ours, self._warn = step, is_ours, not is_ours
         self._layout: list[Any] | None = None
         self._inputs: list[Tensor] = []
         self._written: set[int] = set()  # the arguments that the step changes in place
@@ -58,7 +58,7 @@ class Captured(Generic[Result]):
 
     def _each_call(self) -> Iterator[Result]:
         """Makes one call at a time. The longer a step has resisted recording, the rarer the attempts."""
-        plain_calls = 1  # the first creates lazy state and compiles kernels
+        plain_calls = 0 if self._is_ours else 1  # the first creates lazy state and compiles kernels
         while True:
             for _ in range(plain_calls):
                 yield self._run()
@@ -66,7 +66,7 @@ class Captured(Generic[Result]):
             for result in self._record_and_repeat():
                 calls += 1
                 yield result
-            plain_calls = 1 if calls > _WORTHWHILE else 8 * plain_calls
+            plain_calls = 1 if calls > _WORTHWHILE else max(1, 8 * plain_calls)
 
     def _record_and_repeat(self) -> Iterator[Result]:
         """Watches two calls. If they work on the same memory, repeats the step while its surroundings stay the same."""
@@ -81,7 +81,7 @@ class Captured(Generic[Result]):
         if first.obstacle:
             return self._give_up(first.obstacle)
         second: Any = Watch(device) if graph else Recording(keep=True)
-        surroundings = Surroundings(first, self._step, self._uses_grads)
+        surroundings = Surroundings(first, self._step, not self._is_ours)
         result = watched(second)
         if second.obstacle or first.outside.keys() != second.outside.keys():
             self._give_up(second.obstacle or "it keeps its state in new tensors")

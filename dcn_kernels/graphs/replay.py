@@ -1,31 +1,50 @@
 """A CPU's counterpart of a CUDA graph.
 
-A small step spends most of its time in Python and autograd. Recording it leaves a flat list of torch operators and C++
-launches, each writing to the memory that it wrote to before. Views and allocations drop out.
+A small step spends most of its time in Python and autograd. Recording it leaves a flat list of C++ launches,
+elementwise loops and other torch operators. Views and allocations drop out.
 """
 
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dcn_kernels.backends import fused
 from dcn_kernels.backends.call import Call
+from dcn_kernels.graphs.loops import as_loops
+from dcn_kernels.graphs.program import Program
+from dcn_kernels.graphs.steps import Buffer, Launch, Operator, Step, View
 from dcn_kernels.graphs.watch import Result, Watch, tensors_in
 
-MAX_BYTES = 64 << 20
-"""A replay keeps every intermediate tensor. A step with more than this is bound by arithmetic, and runs as it is."""
+MAX_BYTES = 1 << 30
+"""A replay keeps the memory of its temporaries between calls. A step that needs more at once runs as it is."""
 TOO_LARGE = "it is too large to gain"
 
 aten = torch.ops.aten
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _MOVE_MEMORY = {aten.resize_, aten.resize_as_, aten.set_}
 _WITH_OUT = {aten.cat, aten.mm, aten.bmm, aten.addmm, aten.sum}
+_PURE = {*_WITH_OUT, aten.mean, aten.mse_loss}
+
+
+class _Tally:
+    """The bytes of those of some storages that are still alive."""
+
+    def __init__(self) -> None:
+        self.total = 0
+
+    def add(self, storage: torch.UntypedStorage) -> None:
+        self._change(storage.nbytes())
+        weakref.finalize(storage, self._change, -storage.nbytes())
+
+    def _change(self, size: int) -> None:
+        self.total += size
 
 
 class Recording(Watch):
@@ -33,9 +52,10 @@ class Recording(Watch):
 
     def __init__(self, keep: bool) -> None:
         super().__init__(torch.device("cpu"))
-        self._keep, self._bytes = keep, 0
-        self._calls: list[Callable[[], object]] = []
-        self._memory: list[object] = []  # what the launches point to
+        self._keep, self._bytes = keep, _Tally()
+        self._buffers: weakref.WeakKeyDictionary[Any, Buffer] = weakref.WeakKeyDictionary()
+        self._steps: list[Step] = []
+        self._program: Program | None = None
 
     def run(self, step: Callable[[], Result]) -> Result:
         listener = fused("cpu").listener
@@ -46,33 +66,60 @@ class Recording(Watch):
             listener.hear = previous
 
     def replay(self) -> None:
-        with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
-            for call in self._calls:
-                call()
+        if self._program is None:  # only now has the step let go of all its temporaries
+            for storage, buffer in self._buffers.items():
+                buffer.storage = storage
+            self._program, self._steps = Program(self._steps), []
+        self._program.run()
 
-    def _launched(self, repeat: Callable[[], None], call: Call) -> None:
+    def _view(self, x: Tensor, is_own: bool = False) -> View:
+        storage = x.untyped_storage()
+        return View.of(x, self._buffers.setdefault(storage, Buffer(storage.nbytes(), None if is_own else storage)))
+
+    def _add(self, *steps: Step) -> None:
+        self._steps += steps
+        for x in (x for step in steps for x in step.writes):
+            x.buffer.writes += 1
+
+    def _launched(self, call: Call) -> None:
         if not self.repeatable:
             return
-        self.use(tensors := list(tensors_in(call)))
+        self.use(list(tensors_in(call)))
         if self._keep:
-            self._calls.append(repeat)
-            self._memory += [x.untyped_storage() for x in tensors]
+            self._add(Launch.of(call, self._view))
 
     def note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any, fresh: list[Tensor]) -> None:
-        self._bytes += sum(y.untyped_storage().nbytes() for y in fresh)
-        if self._bytes > MAX_BYTES:
+        for y in fresh:
+            self._bytes.add(y.untyped_storage())
+        if self._bytes.total > MAX_BYTES:
             self.obstacle = TOO_LARGE
         elif func.namespace != "aten" or func.overloadpacket in _MOVE_MEMORY:
             self.obstacle = f"it calls {func}"
-        if not self._keep or func.overloadpacket in _ALLOCATIONS or torch.Tag.inplace_view in func.tags:
+        if not self._keep:
             return
+        new = [self._view(y, is_own=True) for y in fresh]
+        if func.overloadpacket in _ALLOCATIONS or torch.Tag.inplace_view in func.tags:
+            return
+        if not (fresh or func._schema.is_mutable or result is None):  # the last are assertions
+            return
+        arguments = tree_map_only(Tensor, self._view, (args, kwargs, result))
         if func is aten.lift_fresh.default:  # a constant, which the step may go on to change
-            self._calls.append(functools.partial(result.detach().copy_, result.clone()))
-        elif fresh or func._schema.is_mutable or result is None:  # the last are assertions
-            # Detached, they keep their present shapes and hold no graph.
-            args, kwargs, result = tree_map_only(Tensor, Tensor.detach, (args, kwargs, result))
-            call = _repeat(func, args, kwargs, result) if fresh else functools.partial(func._op, *args, **kwargs)
-            self._calls.append(call)
+            func, arguments = aten.clone.default, ((View.constant(result.clone()),), {}, arguments[2])
+        loops = [] if fused("cpu").unavailable() else as_loops(func, *arguments)
+        self._add(*loops or [_operator(func, arguments, new)])
+
+
+def _operator(func: Any, arguments: tuple[Any, ...], new: list[View]) -> Operator:
+    """One that is not known to be pure may write to any of its arguments, as batch norm does."""
+    reads = [x for x in tree_leaves(arguments[:2]) if isinstance(x, View)]
+    is_known = torch.Tag.pointwise in func.tags or func.overloadpacket in _PURE
+    is_pure = bool(new) and is_known and torch.Tag.nondeterministic_seeded not in func.tags
+    bind = functools.partial(_repeat if new else _in_place, func)
+    return Operator(bind, arguments, new if is_pure else new + reads, reads, is_pure)
+
+
+def _in_place(func: Any, args: Any, kwargs: dict[str, Any], _: Any) -> Callable[[], object]:
+    return functools.partial(func._op, *args, **kwargs)
 
 
 def _repeat(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Callable[[], object]:

@@ -18,44 +18,48 @@ from dcn_kernels.tasks.router import write_target
 _CONSTANTS = (*trees.CONSTANTS, type(...), torch.memory_format, torch.layout)
 _HOST_READS = {getattr(Tensor, name) for name in ("item", "tolist", "numpy", "__array__", "__dlpack__", "__repr__")}
 _HOST_READS |= {getattr(Tensor, f"__{name}__") for name in ("bool", "int", "float", "index", "format")}
+_HOST_READS |= {Tensor.grad.__get__}  # type: ignore[union-attr]
 
 
 class Untraceable(Exception):
-    """The code's calls do not say all that it does."""
+    """The code's calls do not say all that it does, or are not those that were expected."""
 
 
 class Trace(TorchFunctionMode):
     """Lists each call with its constants, and with where each of its tensors came from.
 
     The calls run, but their values mean nothing: batch norms are passed over, so that no running statistic moves.
+    Given an `earlier` trace, none runs. Each must be that trace's next, and gets its answer, with empty tensors in
+    place of the results. The `inputs` are then those of that trace.
     """
 
-    def __init__(self, inputs: list[Tensor]) -> None:
+    def __init__(self, inputs: list[Tensor], earlier: Trace | None = None) -> None:
         super().__init__()
         self.calls: list[Any] = []
+        self._earlier, self._answers = earlier, list[Any]()
         self._numbers = {id(x): number for number, x in enumerate(inputs)}
         self._alive = list(inputs)
+        self._stand_ins: dict[int, Tensor] = {}
         self._outside: set[Any] = set()
+        self.inputs = list(map(self._stand_in, inputs)) if earlier is None else inputs
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _HOST_READS or not torch.is_grad_enabled():  # as in a custom Function, whose backward goes unseen
             raise Untraceable(func)
-        if torch.is_autocast_enabled("cpu"):
-            self.calls.append(torch.get_autocast_dtype("cpu"))
-        for x in trees.tensors(write_target(func, args, kwargs)):
-            if id(x) not in self._numbers or internals.storage(x) in self._outside:
-                raise Untraceable(func)
-        if hasattr(func, "for_tasks"):  # one of ours, which may use a custom Function
-            self.calls.append((func, self._describe(args)))
-            result = func(*args).clone()
-        elif func is normalize:
-            x, norm = args
-            self.calls.append((func, self._describe(x), norm))
-            result = fn.max_pool2d(x, 2, ceil_mode=norm.pool == "max_ceil") if norm.pool else x.clone()
+        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        described = (self._describe(args[0]), args[1]) if func is normalize else self._describe(args)
+        call = func, autocast, described, *((key, self._describe(x)) for key, x in kwargs.items())
+        index = len(self.calls)
+        self.calls.append(call)
+        if self._earlier is None:
+            result = self._run(func, args, kwargs)
+            self._answers.append(self._stand_in(result))
+        elif self._earlier.calls[index : index + 1] == [call]:
+            result = self._earlier._answers[index]
+            result = list(result) if type(result) is list else result
         else:
-            self.calls.append((func, self._describe(args), *((key, self._describe(x)) for key, x in kwargs.items())))
-            result = args[0].clone() if func is fn.batch_norm or func is torch.batch_norm else func(*args, **kwargs)
+            raise Untraceable(func)
         for y in result if isinstance(result, tuple | list) else (result,):
             if isinstance(y, Tensor):
                 self._numbers[id(y)] = len(self._alive)
@@ -63,8 +67,29 @@ class Trace(TorchFunctionMode):
         return result
 
     def note(self, result: Any) -> None:
-        """Adds which tensors the code returned."""
+        """Ends the trace with the tensors that the code returned, and lets go of all."""
         self.calls.append(self._describe(trees.tensors(result)))
+        self._alive, self._numbers, self._stand_ins, self._outside = [], {}, {}, set()
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        for x in trees.tensors(write_target(func, args, kwargs)):
+            if id(x) not in self._numbers or internals.storage(x) in self._outside:
+                raise Untraceable(func)
+        if hasattr(func, "for_tasks"):  # one of ours, which may use a custom Function
+            return func(*args).clone()
+        if func is normalize:
+            x, norm = args
+            return fn.max_pool2d(x, 2, ceil_mode=norm.pool == "max_ceil") if norm.pool else x.clone()
+        return args[0].clone() if func is fn.batch_norm or func is torch.batch_norm else func(*args, **kwargs)
+
+    def _stand_in(self, x: Any) -> Any:
+        if isinstance(x, Tensor):
+            if id(x) not in self._stand_ins:
+                self._stand_ins[id(x)] = torch.empty(0, device="cpu")
+            return self._stand_ins[id(x)]
+        if isinstance(x, tuple | list) and any(isinstance(y, Tensor) for y in x):
+            return type(x)(list(map(self._stand_in, x)))
+        return x
 
     def _describe(self, x: Any) -> Any:
         if isinstance(x, Tensor):
@@ -72,7 +97,9 @@ class Trace(TorchFunctionMode):
                 raise Untraceable(x.grad_fn)
             if id(x) in self._numbers:
                 return self._numbers[id(x)]
-            self._outside.add(internals.storage(x))
+            if self._earlier is None:
+                self._outside.add(internals.storage(x))
+                self._stand_ins[id(x)] = x  # a call may return it, as `to` does
             return x.data_ptr(), x.shape, x.stride(), x.dtype, x.requires_grad
         if isinstance(x, _CONSTANTS):
             return type(x), x

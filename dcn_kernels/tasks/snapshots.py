@@ -91,11 +91,12 @@ class Circumstances:
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         self._module, self._device = module, device
-        self._modules = list(module.modules())
-        self._attributes, self._backend = Attributes(self._modules), backends.selected()
+        self.modules, self.parameters = list(module.modules()), list(module.parameters())
+        self._attributes, self._backend = Attributes(self.modules), backends.selected()
         self._autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
-        self._versions = [(each, internals.version(each)) for each in module.parameters()]
-        self._generators = [(own, _GENERATORS[type(own)][0](own)) for own in own_generators(self._modules)]
+        self._versions = [(each, internals.version(each)) for each in self.parameters]
+        self.generators = own_generators(self.modules)
+        self._states = [(own, _GENERATORS[type(own)][0](own)) for own in self.generators]
         self._random = random.getstate(), np.random.get_state(), torch.get_rng_state()
         self._device_random = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
 
@@ -107,7 +108,7 @@ class Circumstances:
         with exclusive, ExitStack() as stack:
             stack.callback(Circumstances(self._module, self._device)._restore)
             self._restore()
-            for module in self._modules:
+            for module in self.modules:
                 if isinstance(buffers := internals.tensor_tables(module)[1], dict):
                     buffers.update({name: x.clone() for name, x in buffers.items() if isinstance(x, Tensor)})
             stack.enter_context(backends.use_backend(self._backend))
@@ -120,7 +121,7 @@ class Circumstances:
 
     def reseed(self) -> None:
         """Puts back the random generators alone."""
-        for generator, state in self._generators:
+        for generator, state in self._states:
             _GENERATORS[type(generator)][1](generator, state)
         random.setstate(self._random[0])
         np.random.set_state(self._random[1])

@@ -25,7 +25,7 @@ def expand(net: nn.Module, tasks: int, names: Iterable[str] | None = None) -> di
 
 def _for_tasks(x: Tensor, tasks: int) -> Tensor:
     if x.dim() == 4:  # filters take the layout that `task_conv2d` reads, which updates then keep
-        x = x.permute(2, 3, 0, 1).contiguous().permute(2, 3, 0, 1)
+        return x.permute(2, 3, 0, 1).contiguous().expand(tasks, -1, -1, -1, -1).permute(0, 3, 4, 1, 2)
     return x.expand(tasks, *x.shape)
 
 

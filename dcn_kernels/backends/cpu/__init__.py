@@ -27,9 +27,9 @@ except ImportError as error:
 
 
 class _Listener(threading.local):
-    """Told of every launch on its thread, as a function that repeats it. `capture` listens."""
+    """Told of every launch on its thread. `capture` listens."""
 
-    hear: Callable[[Callable[[], None], Call], None] | None = None
+    hear: Callable[[Call], None] | None = None
 
 
 listener = _Listener()
@@ -44,9 +44,13 @@ def describe() -> str:
     return f"{native.instruction_set()} (of {', '.join(native.instruction_sets())}), {threads} threads"
 
 
-def launch(call: Call) -> None:
+def bind(call: Call) -> Any:
+    """The call with its kernel. It holds the tensors' addresses, and does not keep them alive."""
     first: Any = call.inputs[0]
-    bound = native.Launch(*call, first.dtype == torch.float64, torch.get_num_threads())
-    bound.run()
+    return native.Launch(*call, first.dtype == torch.float64, torch.get_num_threads())
+
+
+def launch(call: Call) -> None:
+    bind(call).run()
     if listener.hear is not None:
-        listener.hear(bound.run, call)
+        listener.hear(call)

@@ -23,8 +23,6 @@ USUAL_TENSORS = 60
 """A pass that saves more tensors than this has more Python, so its budget grows in proportion, up to fourfold."""
 GPU_SHARE = 1 / 4
 """The same on a GPU, as a share of its memory."""
-SMALL = 16 << 20
-"""The bytes of graph in one pass over all the tasks below which Python may take longer than the arithmetic."""
 KEPT_STEPS = 2
 """The last inner steps, which are never recomputed."""
 

@@ -36,7 +36,7 @@ class NetworkLearner(Learner[State], ABC):
     """
 
     replay: bool = True
-    """Whether small calls on a CPU may be recorded and replayed."""
+    """Whether calls on a CPU may be recorded and replayed."""
 
     def __init__(self, batch_norm: Choice, transductive: bool, loss: Loss) -> None:
         self._held: dict[str, list[nn.Module]] = {}
@@ -91,11 +91,15 @@ class NetworkLearner(Learner[State], ABC):
             query_x,
             check_targets("query_y", query_y, count),
         )
+        return self._replays.call(self, self._in_groups, batch)
+
+    def _in_groups(self, *batch: Tasks) -> Tensor:
+        count = trees.count_tasks("support_x", batch[0]) or 0
         if count > 1 and self._tracks_gradients() and not self._spans_tasks():
-            size = memory.group_size(self._cost(*batch[:2]), self._passes(), support_x, query_x)
+            size = memory.group_size(self._cost(*batch[:2]), self._passes(), batch[0], batch[2])
             if size < count:
                 return mean_in_groups(self._objective, self, batch, count, size)
-        return self._replays.call(self, self._objective, batch)
+        return self._objective(*batch)
 
     def forward(self, support_x: Tasks, support_y: Tasks, query_x: Tasks) -> Tasks:
         if self._tracks_gradients():
@@ -112,12 +116,12 @@ class NetworkLearner(Learner[State], ABC):
         return type(self).__module__.startswith(__package__ or "")
 
     def _can_replay(self, batch: tuple[Tasks, ...]) -> bool:
-        """Whether `_rehearse` runs all the code from elsewhere that a call on `batch` would, and the call is small."""
+        """Whether `_rehearse` runs all the code from elsewhere that a call on `batch` would, and that is worth it."""
         if not (self._is_built_in() and trees.is_stacked(batch)) or backends.selected() == "reference":
             return False
         with torch.inference_mode(False):
             cost = self._cost(*batch[:2])
-        return not cost.stateful and cost.size * len(trees.tensors(batch)[0]) < memory.SMALL
+        return not cost.stateful and cost.share < 1
 
     @abstractmethod
     def _rehearse(self, support_x: Any, support_y: Any, query_x: Any, *query_y: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Small calls of a learner, repeated without Python or autograd, and without being asked.
+"""Calls of a learner, repeated without Python or autograd, and without being asked.
 
 What a user's code does can depend on anything. So each call first rehearses that code once, on one task, and a
 recording is used only if the rehearsal makes the very calls that it made when the recording began.
@@ -6,7 +6,7 @@ recording is used only if the rehearsal makes the very calls that it made when t
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -19,11 +19,11 @@ from dcn_kernels.nn import DCNLayer, GeneratedLayer
 from dcn_kernels.tasks import trees
 from dcn_kernels.tasks.norms import NORMS, STOCK_FORWARDS
 from dcn_kernels.tasks.runner import as_written, keeps_tensors
-from dcn_kernels.tasks.snapshots import Attributes, Circumstances, exclusive, host_draws, own_generators
+from dcn_kernels.tasks.snapshots import Attributes, Circumstances, exclusive, host_draws
 from dcn_kernels.tasks.weights import Assigned
 from dcn_meta.learners.groups import Finished, can_finish_early, reach
 
-PATIENCE = 3
+PATIENCE = 2
 """How many calls of one kind run as they are before any is rehearsed."""
 
 _MOST_KINDS = 4
@@ -42,13 +42,13 @@ class _Kind:
     def __init__(self) -> None:
         self.plain_calls, self.patience = 0, PATIENCE
         self.rehearsals = self.replays = 0
-        self.calls: list[Any] | None = None
+        self.trace: Trace | None = None
         self.captured: Captured[Any] | None = None
 
     def back_off(self) -> None:
         """Drops the recording. Unless it has paid for itself, the next attempt comes much later."""
         self.patience = PATIENCE if self.replays >= _WORTHWHILE else 8 * self.patience
-        self.calls, self.captured, self.plain_calls, self.rehearsals, self.replays = None, None, 0, 0, 0
+        self.trace, self.captured, self.plain_calls, self.rehearsals, self.replays = None, None, 0, 0, 0
 
 
 class Replays:
@@ -80,17 +80,20 @@ class Replays:
     def _replayed(self, kind: _Kind, learner: Any, method: Callable[..., Any], batch: Batch) -> Any:
         """None if the call must run as it is."""
         tracked, inputs = learner._tracks_gradients(), trees.tensors(batch)
-        parameters = [each for each in learner.parameters() if each.requires_grad] if tracked else []
         circumstances = Circumstances(learner, inputs[0].device)
+        parameters = [each for each in circumstances.parameters if each.requires_grad] if tracked else []
         is_possible = (kind.captured or learner._can_replay(batch)) and can_finish_early(parameters, inputs[0].device)
-        calls = _rehearse(learner, batch, circumstances) if is_possible and (parameters or not tracked) else None
-        if calls is not None:
-            calls.append(list(map(id, parameters)))
-        if calls is None or (kind.calls is not None and calls != kind.calls):
+        trace = None
+        if is_possible and (parameters or not tracked):
+            # Two real rehearsals must agree first: what a trace cannot see differs between them.
+            trace = _rehearse(learner, batch, circumstances, kind.trace if kind.rehearsals > 1 else None)
+        if trace is not None:
+            trace.calls.append(list(map(id, parameters)))
+        if trace is None or (kind.trace is not None and trace.calls != kind.trace.calls):
             kind.back_off()
             return None
         if kind.captured is None:
-            kind.calls, kind.captured = calls, Captured(_as_step(method, batch, parameters), is_ours=True)
+            kind.trace, kind.captured = trace, Captured(_as_step(method, batch, parameters), is_ours=True)
         try:
             with torch.inference_mode(False), torch.set_grad_enabled(tracked):
                 result, grads = kind.captured(*inputs)
@@ -110,13 +113,18 @@ class Replays:
         return Finished.apply(result, grads, with_graph, *parameters) if tracked else result
 
 
+def _filled(layout: Batch, tensors: Iterable[Tensor]) -> Batch:
+    remaining = iter(tensors)
+    return trees.map_tensors(lambda _: next(remaining), layout)
+
+
 def _as_step(method: Callable[..., Any], batch: Batch, parameters: list[nn.Parameter]) -> Callable[..., Any]:
     """`method` and its gradient, as a function of the batch's tensors."""
     layout = trees.map_tensors(lambda x: x.new_empty(0), batch)
 
     def step(*inputs: Tensor) -> tuple[Any, list[Tensor | None]]:
-        remaining, first_node = iter(inputs), internals.next_node_number()
-        result = method(*trees.map_tensors(lambda _: next(remaining), layout))
+        first_node = internals.next_node_number()
+        result = method(*_filled(layout, inputs))
         if not parameters:
             return result, []
         leaves, is_older = reach(result, first_node)
@@ -127,21 +135,21 @@ def _as_step(method: Callable[..., Any], batch: Batch, parameters: list[nn.Param
     return step
 
 
-def _rehearse(learner: Any, batch: Batch, circumstances: Circumstances) -> list[Any] | None:
+def _rehearse(learner: Any, batch: Batch, circumstances: Circumstances, earlier: Trace | None) -> Trace | None:
     """The torch calls that the user's code makes on one task. None if it does anything that a replay would not."""
-    modules = list(learner.modules())
+    modules, generators = circumstances.modules, circumstances.generators
     if any(internals.has_hooks(module) or module in keeps_tensors for module in modules):
         return None
     if any(isinstance(module, NORMS) and type(module).forward not in STOCK_FORWARDS for module in modules):
         return None
-    task, generators = trees.select(batch, 0), own_generators(modules)
     draws = host_draws(generators)
     switched = [module for module in modules if not learner.training or isinstance(module, NORMS)]
     values: list[Any] = [((vars(module), "training"), False) for module in switched]
     try:
         with as_written(), torch.inference_mode(False), torch.enable_grad():
-            task = trees.map_tensors(Tensor.clone, task)
-            with Trace(trees.tensors(task)) as trace:
+            inputs = earlier.inputs if earlier else [x[0].clone() for x in trees.tensors(batch)]
+            task = _filled(batch, inputs)
+            with Trace(inputs, earlier) as trace:
                 for layer in (module for module in modules if isinstance(module, DCNLayer | GeneratedLayer)):
                     values.append(((vars(layer), "tiles"), next(layer.parameters()).new_zeros(layer.form.size)))
                 with Assigned(values):
@@ -152,7 +160,7 @@ def _rehearse(learner: Any, batch: Batch, circumstances: Circumstances) -> list[
                     finally:
                         attributes.restore()
         trace.note(results)
-        return trace.calls if is_pure and host_draws(generators) == draws else None
+        return trace if is_pure and host_draws(generators) == draws else None
     except Exception:
         return None
     finally:

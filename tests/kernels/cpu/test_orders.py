@@ -1,7 +1,5 @@
 """The C++ kernels against their references, in all three orders, under each instruction set."""
 
-import contextlib
-
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
@@ -9,6 +7,7 @@ from torch.autograd import gradcheck, gradgradcheck
 import dcn_kernels as dk
 from dcn_kernels.backends import cpu
 from support.ops import AWKWARD, MAKERS, SMALL, Case, assert_agree, make_case, three_orders
+from support.threads import threads
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-4}
 
@@ -33,14 +32,6 @@ def _poisoned_outputs(monkeypatch):
         launch(call)
 
     monkeypatch.setattr(cpu, "launch", poisoned)
-
-
-@contextlib.contextmanager
-def threads(count):
-    previous = torch.get_num_threads()
-    torch.set_num_threads(count)
-    yield
-    torch.set_num_threads(previous)
 
 
 def check(case, dtype, **options):
