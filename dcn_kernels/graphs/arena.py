@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import bisect
+import ctypes
+import platform
 import threading
 import weakref
 from collections import defaultdict
@@ -59,9 +61,17 @@ def place(steps: list[Step], temporaries: set[Buffer]) -> None:
         arena = next(iter(_arenas), None)
         _arenas.add(arena := allocate(0) if arena is None else arena)
         if arena.nbytes() < size:
-            arena.resize_(0).resize_(size)  # or its contents would be copied
+            arena.resize_(0)  # or its contents would be copied
+            _release_heap()
+            arena.resize_(size)
     for each in placed:
         each.storage = arena
+
+
+def _release_heap() -> None:
+    """glibc keeps much of what the recorded step has freed, which replays will not use."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _end(buffer: Buffer) -> int:

@@ -15,7 +15,7 @@ from dcn_kernels.backends.call import FORWARD, Call
 from dcn_kernels.ops.op import OPS
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Buffer:
     """The memory of some tensors: `size` bytes of `storage`, from `start`."""
 
@@ -28,7 +28,7 @@ class Buffer:
     is_constant: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class View:
     buffer: Buffer
     dtype: torch.dtype
@@ -75,7 +75,7 @@ class Operator(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """An elementwise formula that runs in C++. Its views have one shape, and the output is contiguous along the last."""
+    """An elementwise formula in C++. Its views have one shape, and the output is contiguous along the last."""
 
     formula: int
     writes: list[View]

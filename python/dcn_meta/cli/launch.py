@@ -16,11 +16,12 @@ from dcn_meta import models
 from dcn_meta.cli.options import backend_option, settings_of, with_absolute_path
 from dcn_meta.cli.terminal import note, say
 from dcn_meta.data import TaskSet
+from dcn_meta.data.pool import ClassSource
 from dcn_meta.models.methods.base import Values
 from dcn_meta.training import datasets
 from dcn_meta.training.fitting import fit
 from dcn_meta.training.folder import RunFolder
-from dcn_meta.training.recipes import resolve
+from dcn_meta.training.recipes import resolve, steps_for
 from dcn_meta.training.resume import claim, resumed_settings
 from dcn_meta.training.saved import SavedRun, check_data_path
 from dcn_meta.training.settings import Settings
@@ -50,7 +51,7 @@ def launch(options: Mapping[str, Any]) -> None:
 
         stack.enter_context(backend_option(settings.backend))
         task_set = datasets.open_data(settings.data, join_world(settings.device).device, memory)
-        settings = _fitted_to(task_set, settings)
+        settings = _fitted_to(task_set, settings, has_steps=bool(memory) or "steps" in chosen)
         torch.manual_seed(settings.seed)
         learner = models.build_learner(settings.learner)
         run = {"resume": resume, "overwrite": overwrite, "stop_at": options["stop_at"]}
@@ -77,14 +78,17 @@ def _with_validation_classes(run: Path, folder: RunFolder, chosen: Values) -> tu
     return settings.replace({"data.with_val": True, "ensemble_steps": members}), original.checkpoint.data
 
 
-def _fitted_to(task_set: TaskSet, settings: Settings) -> Settings:
+def _fitted_to(task_set: TaskSet, settings: Settings, has_steps: bool) -> Settings:
     """With what follows from the data. A run that could not be scored on test tasks is refused now."""
     data, spec = settings.data, settings.learner
     if not (task_set.classification or spec.config.regresses):
         raise ValueError(f"{spec.method} only classifies: for regression use --method dcn or maml")
     splits = ("trainval" if data.with_val else "train", "test")
     train, test = (datasets.episodes(task_set, data, split, torch.device("cpu")) for split in splits)
-    found = {"learner.input_shape": train.input_shape, "learner.outputs": train.outputs}
+    found: Values = {"learner.input_shape": train.input_shape, "learner.outputs": train.outputs}
+    if spec.network == "wide" and isinstance(train, ClassSource):
+        found["learner.classes"] = train.class_count
+        found["steps"] = settings.steps if has_steps else steps_for(settings, train.sample_count)
     if data.name == "folder":
         found["data.queries"] = test.queries  # by default they depend on the smallest class, which may change
     return settings.replace(found)

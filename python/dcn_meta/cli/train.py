@@ -38,9 +38,11 @@ def train(
     mirror: Annotated[bool | None, _data("Omniglot: train on mirror images too, as new classes.")] = None,
     backbone: Annotated[str | None, _data("Folder: learn on the features of this frozen timm model.")] = None,
     size: Annotated[int | None, _data("Folder: the side of the images, without a backbone.")] = None,
-    augment: Annotated[bool | None, _data("Photographs: flip, crop and jitter them in training.")] = None,
+    augment: Annotated[bool | None, _data("Photographs: augment them in training.")] = None,
     method: Annotated[str | None, _learner("Such as dcn, maml, leo, lgm, proto or matching.")] = None,
-    model: Annotated[str | None, _learner("dcn4, dcn6, leo4, leo6, conv4, conv6, densenet, mlp or sinusoid.")] = None,
+    model: Annotated[
+        str | None, _learner("dcn4, dcn6, leo4, leo6, conv4, conv6, wide, densenet, mlp or sinusoid.")
+    ] = None,
     inner_steps: Annotated[int | None, _learner("Inner steps in training.")] = None,
     eval_steps: Annotated[int | None, _learner("Inner steps in evaluation.")] = None,
     inner_lr: Annotated[float | None, _learner("The inner learning rate, or where a learned one starts.")] = None,

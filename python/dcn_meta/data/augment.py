@@ -21,11 +21,11 @@ def centre_crop(x: Tensor, draws: Draws | None = None, name: str = "", *, size: 
     return as_inputs(x[..., top : top + size, left : left + size].contiguous())
 
 
-def random_shift(x: Tensor, draws: Draws, name: str, *, limit: int) -> Tensor:
-    """Move each image by up to `limit` pixels along each axis, filling with zeros."""
+def random_shift(x: Tensor, draws: Draws, name: str, *, limit: int, fill: str = "constant") -> Tensor:
+    """Move each image by up to `limit` pixels along each axis, filling with zeros or by another mode of `pad`."""
     tasks, samples, channels, height, width = x.shape
     down, right = draws.integers(f"{name} shift", 2 * limit + 1, 2, samples, 1, 1).unbind(1)
-    padded = fn.pad(x, (limit,) * 4)
+    padded = fn.pad(x.flatten(0, 1), (limit,) * 4, fill)
     lines = torch.arange(tasks * samples * channels, device=x.device).view(tasks, samples, channels, 1)
     lines = lines * (height + 2 * limit) + down + torch.arange(height, device=x.device)
     windows = padded.flatten().unfold(0, width, 1)
@@ -35,29 +35,13 @@ def random_shift(x: Tensor, draws: Draws, name: str, *, limit: int) -> Tensor:
 def photo_augment(x: Tensor, draws: Draws, name: str, *, size: int) -> Tensor:
     """The DCN paper's augmentation of square RGB images: flip, random resized crop, colour jitter of 0.4."""
     samples = x.shape[1]
-    return _augmented(x, crop_boxes(draws, name, samples), *_flips_and_jitter(draws, name, samples), size)
-
-
-def task_augment(x: Tensor, draws: Draws, name: str, *, size: int) -> Tensor:
-    """Augmentation that keeps a task's classes apart, whatever tells them apart.
-
-    All images of a task, support and queries alike, get the same flip and colour jitter. Each has a slight crop.
-    """
-    samples = x.shape[1]
-    flip, factors, order = (each.expand(-1, samples, *each.shape[2:]) for each in _flips_and_jitter(draws, "task", 1))
-    sides = draws.uniform(f"{name} sides", 0.8, 1, samples, 1).expand(-1, -1, 2)
-    boxes = torch.cat((draws.uniform(f"{name} corner", 0, 1, samples, 2) * (1 - sides), sides), -1)
-    return _augmented(x, boxes, flip, factors, order, size)
-
-
-def _flips_and_jitter(draws: Draws, name: str, samples: int) -> tuple[Tensor, Tensor, Tensor]:
     flip = draws.integers(f"{name} flip", 2, samples) == 1
-    factors = draws.uniform(f"{name} jitter", 0.6, 1.4, samples, 3)
-    return flip, factors, draws.permutation(f"{name} jitter order", samples, 3)
-
-
-def _augmented(x: Tensor, boxes: Tensor, flip: Tensor, factors: Tensor, order: Tensor, size: int) -> Tensor:
-    images, boxes, flip, factors, order = (each.flatten(0, 1) for each in (x, boxes, flip, factors, order))
+    jitter = (
+        draws.uniform(f"{name} jitter", 0.6, 1.4, samples, 3),
+        draws.permutation(f"{name} jitter order", samples, 3),
+    )
+    each_image = x, crop_boxes(draws, name, samples), flip, *jitter
+    images, boxes, flip, factors, order = (each.flatten(0, 1) for each in each_image)
     # On a CPU, a few images at a time stay in cache and need no large temporaries.
     step = 16 if x.is_cpu else len(boxes)
     out = torch.empty(len(boxes), 3, size, size, dtype=torch.float32, device=x.device)
@@ -66,6 +50,20 @@ def _augmented(x: Tensor, boxes: Tensor, flip: Tensor, factors: Tensor, order: T
         cropped = resized_crop(as_inputs(images[part]), boxes[part], flip[part], size)
         out[part] = colour_jitter(cropped, factors[part], order[part])
     return out.unflatten(0, x.shape[:2])
+
+
+def task_augment(x: Tensor, draws: Draws, name: str) -> Tensor:
+    """Augmentation that keeps a task's classes apart, whatever tells them apart.
+
+    All images of a task, support and queries alike, are mirrored or not. Each moves by up to a tenth of its side.
+    """
+    x = torch.where(is_mirrored(draws).view(-1, 1, 1, 1, 1), x.flip(-1), x)
+    return random_shift(x, draws, name, limit=x.shape[-1] // 10, fill="replicate")
+
+
+def is_mirrored(draws: Draws) -> Tensor:
+    """Which tasks `task_augment` mirrors, `[T, 1]`."""
+    return draws.integers("task flip", 2, 1) == 1
 
 
 def crop_boxes(draws: Draws, name: str, samples: int) -> Tensor:

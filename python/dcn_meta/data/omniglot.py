@@ -178,6 +178,10 @@ class _OmniglotSource(ClassSource):
         self._ranges = poses * torch.tensor([*ranges, (0, len(characters))])
         """The first class and the number of classes of each alphabet that can fill an episode, then of the split."""
 
+    @property
+    def class_count(self) -> int:
+        return super().class_count * self._poses
+
     def _move(self, device: torch.device) -> bool:
         resident = super()._move(device)
         home = self._pool.samples.device

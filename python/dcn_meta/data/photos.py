@@ -5,9 +5,12 @@ from __future__ import annotations
 from functools import partial
 from pathlib import Path
 
+from torch import Tensor
+
 from .arrays import ClassSet, Given
-from .augment import photo_augment, task_augment
+from .augment import is_mirrored, photo_augment, task_augment
 from .copies import without_copies
+from .draws import Draws
 from .episodes import Device
 from .files import PathLike, existing
 from .images import read_image
@@ -50,13 +53,21 @@ class _Photos(ClassSet):
         return partial(photo_augment, size=self.preprocess.size)
 
     def _source(self, protocol: Protocol) -> Source:
-        return ClassSource(
-            protocol,
-            self.input_shape,
-            self._samples,
-            select(self._groups, self.classes, protocol.split),
-            self._augmentation() if self.augment and protocol.training else self.preprocess.finish,
-        )
+        transform = self._augmentation() if self.augment and protocol.training else self.preprocess.finish
+        kind = _MirroringSource if transform is task_augment else ClassSource
+        groups = select(self._groups, self.classes, protocol.split)
+        return kind(protocol, self.input_shape, self._samples, groups, transform)
+
+
+class _MirroringSource(ClassSource):
+    """A mirrored class counts as another, or a classifier of all classes would learn that left and right are one."""
+
+    @property
+    def class_count(self) -> int:
+        return 2 * super().class_count
+
+    def _identities(self, draws: Draws) -> Tensor:
+        return 2 * self._classes(draws) + is_mirrored(draws)
 
 
 class ImageFolder(_Photos):
@@ -67,7 +78,7 @@ class ImageFolder(_Photos):
             their class folders are the splits.
         size: The side of the square RGB inputs.
         backbone: A timm model, whose frozen features become the inputs in place of pixels.
-        augment: Flip and jitter each training task as a whole, and crop each of its images slightly.
+        augment: Flip each training task as a whole, and shift each of its images slightly.
         classes: The class names of `train`, `val` and `test`. None splits them 64:16:20, and records that
             in the cache, so that they stay there when classes are added.
         min_classes: The least number of classes that such a split leaves in each part: the ways you will ask for.
@@ -101,7 +112,7 @@ class ImageFolder(_Photos):
         super().__init__(root, files, splits, preprocess, augment, min_images, device)
 
     def _augmentation(self) -> Transform:
-        return partial(task_augment if self.preprocess.version > 1 else photo_augment, size=self.preprocess.size)
+        return task_augment if self.preprocess.version > 1 else super()._augmentation()
 
 
 class MiniImageNet(_Photos):

@@ -112,8 +112,22 @@ class ClassSource(PoolSource):
         self._pool = Pool.of(samples, classes, protocol)
         self._transform = transform
 
+    @property
+    def sample_count(self) -> int:
+        return len(self._pool.rows)
+
+    @property
+    def class_count(self) -> int:
+        return len(self._pool.counts)
+
+    def classes(self, start: int, count: int) -> Tensor:
+        """The class behind each label of `batch(start, count)`: `[T, ways]`, each below `class_count`."""
+        return send(self._identities(self._draws(self._span(start, count))), self.device)
+
+    def _identities(self, draws: Draws) -> Tensor:
+        return self._classes(draws)
+
     def _classes(self, draws: Draws) -> Tensor:
-        """The class behind each label, `[T, ways]`."""
         return draws.distinct("classes", len(self._pool.counts), self.ways)
 
     def _samples(self, rows: Tensor, classes: Tensor, labels: Tensor) -> Tensor:

@@ -23,6 +23,8 @@ USUAL_TENSORS = 60
 """A pass that saves more tensors than this has more Python, so its budget grows in proportion, up to fourfold."""
 GPU_SHARE = 1 / 4
 """The same on a GPU, as a share of its memory."""
+REPLAYED_SHARE = 1 / 5
+"""The share of the budget that a group takes where it costs no Python, if that leaves each thread a task."""
 KEPT_STEPS = 2
 """The last inner steps, which are never recomputed."""
 
@@ -132,7 +134,7 @@ def _differ(a: Tensor, b: Tensor) -> bool:
     )
 
 
-def group_size(cost: Cost, passes: int, support_x: Tasks, query_x: Tasks) -> float:
+def group_size(cost: Cost, passes: int, support_x: Tasks, query_x: Tasks, is_replayed: bool) -> float:
     """How many tasks `meta_loss` may take at once."""
     if cost.stateful:
         return 1
@@ -140,7 +142,10 @@ def group_size(cost: Cost, passes: int, support_x: Tasks, query_x: Tasks) -> flo
     share = cost.share * (passes + queries)
     if share > 1:  # even one task recomputes its early steps
         share = cost.share * (min(passes, KEPT_STEPS) + queries)
-    return max(1, 1 // share) if share else math.inf
+    if not share:
+        return math.inf
+    most = max(1, 1 // share)
+    return min(most, max(torch.get_num_threads(), REPLAYED_SHARE // share)) if is_replayed else most
 
 
 def recomputed_spans(cost: Cost, steps: int, tasks: int, weight_bytes: int) -> list[range]:

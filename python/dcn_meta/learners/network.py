@@ -96,7 +96,8 @@ class NetworkLearner(Learner[State], ABC):
     def _in_groups(self, *batch: Tasks) -> Tensor:
         count = trees.count_tasks("support_x", batch[0]) or 0
         if count > 1 and self._tracks_gradients() and not self._spans_tasks():
-            size = memory.group_size(self._cost(*batch[:2]), self._passes(), batch[0], batch[2])
+            is_replayed = self.replay and trees.tensors(batch)[0].is_cpu and self._can_replay(batch)
+            size = memory.group_size(self._cost(*batch[:2]), self._passes(), batch[0], batch[2], is_replayed)
             if size < count:
                 return mean_in_groups(self._objective, self, batch, count, size)
         return self._objective(*batch)

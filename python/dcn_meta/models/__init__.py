@@ -2,9 +2,9 @@
 
 from dcn_meta.models.methods import METHODS
 from dcn_meta.models.methods.base import Experiment, MethodConfig
-from dcn_meta.models.spec import LearnerSpec, build_learner
+from dcn_meta.models.spec import LearnerSpec, build_learner, networks_of
 
-NETWORKS = {name: config.networks for name, config in METHODS.items()}
+NETWORKS = {name: networks_of(config) for name, config in METHODS.items()}
 """The networks of each built-in method."""
 
 __all__ = ["METHODS", "NETWORKS", "Experiment", "LearnerSpec", "MethodConfig", "build_learner"]

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from dcn_meta.learners import Learner, ProtoNet
 from dcn_meta.learners.metric import Comparison
+from dcn_meta.learners.network import in_a_row
+from dcn_meta.learners.on_features import OnFeatures
 from dcn_meta.prediction.known import class_sums
 
 _MOST_PIXELS = 2**21
@@ -44,6 +46,11 @@ def adapt(
     Every class gives the learner equally many examples, and all of them together stay within a bound. Prototypes
     are then taken from all the examples.
     """
+    if isinstance(learner, OnFeatures):
+        embedder = learner.embedder()
+        vectors = torch.cat([embedder(finish(batch)) for batch in stored.split(_BATCH)])
+        adapted, features = adapt(learner.learner, vectors, labels, lambda x: x)
+        return Adapted(in_a_row(embedder, adapted.predictor), adapted.bias), features
     counts, shape = labels.bincount(), finish(stored[:1]).shape
     most = _MOST_PIXELS // math.prod(shape[2:]) if len(shape) > 2 else _MOST_VECTORS
     shots = min(int(counts.max()), max(1, most // len(counts)))

@@ -25,6 +25,9 @@ def migrate(stored: Mapping[str, Any], stored_format: int, method: object = None
     if stored_format < 2:
         values = _OFF_IN_FORMAT_1 | values
     if stored_format < 3:
+        values.setdefault("learner.codes_only", False)
+        if "optimizer.weight_decay" in values:
+            values.setdefault("optimizer.decoupled", False)
         old = {name: values.pop(name) for name in ("learner.last_latent_lr", "learner.last_conv_lr") if name in values}
         is_maml = (method or values.get("learner.method")) == "maml"
         if (own := "learner.last_conv_lr" if is_maml else "learner.last_latent_lr") in old:

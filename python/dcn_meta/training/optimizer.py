@@ -102,6 +102,7 @@ class FlatAdam:
             eps=self.settings.eps,
             amsgrad=self.settings.amsgrad,
             maximize=False,
+            decoupled_weight_decay=self.settings.decoupled,
         )
 
     def state(self) -> dict[str, Tensor]:

@@ -22,7 +22,9 @@ class Plan:
     def of(settings: FitSettings) -> Plan:
         steps, count, episodes = settings.steps, min(settings.snapshots, settings.steps), settings.val_episodes
         if episodes is None:
-            cost, least = _FORWARD_SHARE, settings.tasks
+            data, least = settings.data, settings.tasks
+            queries = data.queries or data.shots
+            cost = _FORWARD_SHARE * max(1, (data.shots + queries) / (data.shots + (data.train_queries or queries)))
             if isinstance(settings, Settings):
                 cost *= settings.learner.config.evaluation_cost()
                 least = max(least, _LEAST_SINUSOIDS if settings.data.name == "sinusoid" else 0)

@@ -11,8 +11,11 @@ from typing import Any
 
 from dcn_meta.data import SYNTHETIC
 from dcn_meta.models.methods.base import Experiment, Values
-from dcn_meta.models.spec import find_method
+from dcn_meta.models.spec import find_method, networks_of
 from dcn_meta.training.settings import DataSettings, Settings
+
+_BATCH_IMAGES, _MOST_EPOCHS = 120, 30
+_LEAST_STEPS, _MOST_STEPS = 200, 3000
 
 
 def resolve(chosen: Mapping[str, Any]) -> Settings:
@@ -24,12 +27,15 @@ def resolve(chosen: Mapping[str, Any]) -> Settings:
     task = _task(kind, bool(chosen.get("data.backbone")))
     settings = Settings.of({**task, **chosen})  # so that the recipes see only values of the right type
     data, method = settings.data, find_method(settings.learner.method)
-    network = chosen.get("learner.network", method.own_networks.get(kind, settings.learner.network))
+    is_wide = (kind, settings.recipe) == ("folder", "default") and not data.backbone and "wide" in networks_of(method)
+    usual = "wide" if is_wide else method.own_networks.get(kind, settings.learner.network)
+    network = chosen.get("learner.network", usual)
     experiment = Experiment(kind, network, data.ways, data.shots, data.queries, bool(data.within_alphabet))
     if settings.recipe == "paper":
         recipe = _paper_recipe(data) | method.paper_recipe(experiment)
     else:
         recipe = _default_recipe(data) | method.default_recipe(experiment)
+        recipe |= _classifier_recipe(data) if network == "wide" else {}
     return Settings.of({**task, "learner.network": network, **recipe, **chosen})
 
 
@@ -54,7 +60,9 @@ def _default_recipe(data: DataSettings) -> Values:
     values: Values
     match data.name:
         case "sinusoid":
-            values = {"steps": 16_000, "optimizer.lr": 5e-3}
+            # Early steps on the noisy gradient of a few queries can kill most of a layer's ReLUs, for good.
+            values = {"steps": 18_000, "optimizer.lr": 5e-3, "optimizer.beta2": 0.99, "schedule.warmup": 0.02}
+            values["data.train_queries"] = None if data.queries else 40
         case "omniglot":
             values = {"steps": 8700, "tasks": 8, "optimizer.lr": 3e-3, "data.shift": 2, "data.mirror": True}
             if data.shots == 1 and data.queries is None:
@@ -69,6 +77,21 @@ def _default_recipe(data: DataSettings) -> Values:
         case _:
             values = {"steps": 3000, "optimizer.lr": 1e-3}
     return values | {"schedule.linear_from": 0.5}
+
+
+def _classifier_recipe(data: DataSettings) -> Values:
+    """For the `wide` network, whose embedding learns best from many classes in a step, with few images of each."""
+    tasks = max(2, round(_BATCH_IMAGES / (data.ways * (data.shots + 1))))
+    values = {"steps": _MOST_STEPS, "tasks": tasks, "data.train_ways": None, "data.train_queries": 1, "weights": "last"}
+    optimizer = {"optimizer.lr": 3e-3, "optimizer.weight_decay": 0.05, "optimizer.decoupled": True}
+    return values | optimizer | {"schedule.warmup": 0.05, "schedule.linear_from": 0.1}
+
+
+def steps_for(settings: Settings, images: int) -> int:
+    """The recipe's steps, or fewer where they would pass over a small folder's training images too often."""
+    if (settings.recipe, settings.data.name, settings.learner.network) != ("default", "folder", "wide"):
+        return settings.steps
+    return min(settings.steps, max(_LEAST_STEPS, _MOST_EPOCHS * images // _BATCH_IMAGES))
 
 
 def _paper_recipe(data: DataSettings) -> Values:

@@ -64,7 +64,7 @@ class DataSettings(EpisodeSettings):
     """Omniglot: the share of training tasks that stay inside one alphabet."""
 
     augment: bool = False
-    """Photographs: flip, crop and jitter them in training."""
+    """Photographs: augment them in training."""
     size: int = 84
     """Folder: the side of the images, without a backbone."""
     backbone: str | None = None
@@ -87,6 +87,8 @@ class OptimizerSettings:
     """The limit on each element of the meta-gradient."""
     clip_norm: Positive | None = None
     """The limit on its norm."""
+    decoupled: bool = False
+    """Whether the weight decay is AdamW's, which shrinks the weights and leaves the gradient alone."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,11 +159,11 @@ class Settings(FitSettings):
     data: DataSettings
     capture: bool = True
     learner: LearnerSpec
-    """Its `input_shape` and `outputs` come from the data, and are filled in once that is open."""
+    """Its `input_shape`, `outputs` and `classes` come from the data, and are filled in once that is open."""
     recipe: Literal["default", "paper"] = "default"
 
 
-DERIVED: Values = {"learner.input_shape": (), "learner.outputs": 0}
+DERIVED: Values = {"learner.input_shape": (), "learner.outputs": 0, "learner.classes": 0}
 """The settings that follow from the data, with the values that they have until it is open."""
 
 

@@ -10,7 +10,9 @@ from torch import Tensor
 
 import dcn_kernels as dk
 from dcn_meta.data import Episodes, Source
-from dcn_meta.learners.base import Learner
+from dcn_meta.data.pool import ClassSource
+from dcn_meta.learners import Learner
+from dcn_meta.learners.on_features import OnFeatures
 from dcn_meta.training.optimizer import FlatAdam, Layout
 from dcn_meta.training.seeds import seed_torch
 from dcn_meta.training.settings import FitSettings
@@ -26,7 +28,7 @@ class OuterStep:
     """
 
     def __init__(self, learner: Learner, source: Source, settings: FitSettings, world: World, start: int = 0) -> None:
-        self._learner, self._settings, self._world = learner, settings, world
+        self._learner, self._source, self._settings, self._world = learner, source, settings, world
         self.done = start
         """How many updates have been taken."""
         trainable = {name: p for name, p in learner.named_parameters() if p.requires_grad}
@@ -79,6 +81,8 @@ class OuterStep:
         """Draw the part's tasks, and seed what the learner draws (dropout, sampled weights)."""
         first = self.done * self._settings.tasks + part.start
         seed_torch(self._world.device, (self._settings.seed * 0x9E3779B97F4A7C15 + first + 1) % 2**63)
+        if isinstance(self._learner, OnFeatures) and isinstance(self._source, ClassSource):
+            return *next(stream).tensors(), self._source.classes(first, len(part))
         return next(stream).tensors()
 
     def _differentiate(self, *batch: Tensor) -> Tensor:

@@ -291,10 +291,10 @@ def test_miniimagenet_at_its_final_size_is_used_as_it_is(tmp_path):
 
 @pytest.mark.parametrize("other", [ImageOps.mirror, lambda image: image.point(lambda value: value * 0.75)])
 def test_augmentation_does_not_erase_a_mirrored_or_a_darker_class(tmp_path, other):
-    ramp = Image.fromarray(np.tile(np.arange(60, 180, 5, dtype=np.uint8), (24, 1))).convert("RGB")
+    ramp = Image.fromarray(np.tile(np.arange(90, 162, 3, dtype=np.uint8), (24, 1))).convert("RGB")
     write_classes(tmp_path, {"one": 4}, ramp)
     write_classes(tmp_path, {"other": 4}, other(ramp))
     data = ImageFolder(tmp_path, 24, augment=True, classes={"train": ["one", "other"]})
     episodes = data.episodes("train", ways=2).batch(0, 50)
     assert nearest_accuracy(episodes) == 1
-    assert len(episodes.query_x.flatten(0, 1).unique(dim=0)) == 300
+    assert len(episodes.query_x[episodes.query_y == 0].unique(dim=0)) >= 10  # five shifts, mirrored or not

@@ -1,4 +1,4 @@
-"""Small calls are replayed without being asked, and give what running them would."""
+"""Calls are replayed without being asked, and give what running them would."""
 
 import copy
 import random
@@ -10,11 +10,13 @@ import torch.nn.functional as fn
 from torch import nn
 
 from dcn_kernels.backends import cpu
+from dcn_kernels.graphs import stretches
 from dcn_meta import MAML
-from dcn_meta.learners import replays
+from dcn_meta.learners import memory, replays
 from support.learners import INNER_LOOP, METHODS, jittered, random_episodes, small_spec
 from support.networks import Custom, episodes
 from support.plain_loop import assert_close, plain_loss, with_gradients
+from support.threads import threads
 
 pytestmark = pytest.mark.skipif(bool(cpu.unavailable()), reason="the C++ extension is not built")
 
@@ -59,6 +61,19 @@ def test_evaluation(method, monkeypatch):
     spec = small_spec(method, "mlp", eval_steps=2)
     batches = [random_episodes(spec) for _ in range(CALLS)]
     assert assert_as_without_replays(monkeypatch, lambda: jittered(spec), batches, evaluate=True)[-1]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_groups_of_tasks(count, monkeypatch):
+    monkeypatch.setattr(memory, "group_size", lambda *_: 2)
+    monkeypatch.setattr(stretches, "LEAST_SPLIT", 0)
+
+    def make():
+        layer = nn.TransformerEncoderLayer(4, 2, 8, 0.0, "gelu", batch_first=True)
+        return MAML(nn.Sequential(layer, nn.Flatten(), nn.Linear(12, 3)).double(), 2, 0.1)
+
+    with threads(count):
+        assert assert_as_without_replays(monkeypatch, make, [episodes(3, 4, tasks=5) for _ in range(CALLS)])[-1]
 
 
 SETTINGS = {}

@@ -22,6 +22,7 @@ from support.runs import TinyLearner, assert_same_run, contents, history
 
 TRAIN = "train blobs --steps 6 --tasks 4 --snapshots 3 --set val_episodes=3"
 PHOTOS = "train folder --data photos --ways 2 --size 16 --steps 4 --tasks 1 --snapshots 2 --set val_episodes=2"
+PHOTOS += " --model conv4"  # whose recipe stands for its best snapshot
 PREDICT = "predict run --support photos query.png"
 
 

@@ -8,19 +8,19 @@ from dcn_meta.training.optimizer import FlatAdam
 from dcn_meta.training.settings import OptimizerSettings
 
 
-@pytest.mark.parametrize("amsgrad", [False, True])
+@pytest.mark.parametrize(("amsgrad", "decoupled"), [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize(("clamp", "clip_norm"), [(None, None), (0.5, None), (None, 2.0), (0.5, 2.0), (None, 1e3)])
-def test_equals_torchs_adam_and_clipping(amsgrad, clamp, clip_norm):
+def test_equals_torchs_adam_and_clipping(amsgrad, decoupled, clamp, clip_norm):
     ours = {
         "rate": nn.Parameter(torch.randn(3)),
         "filter": nn.Parameter(torch.randn(4, 3, 2, 2).contiguous(memory_format=torch.channels_last)),
         "scalar": nn.Parameter(torch.randn(())),
     }
     theirs = copy.deepcopy(ours)
-    settings = OptimizerSettings(0.01, 0.1, amsgrad, 0.8, 0.7, 1e-6, 0.05, clamp, clip_norm)
+    settings = OptimizerSettings(0.01, 0.1, amsgrad, 0.8, 0.7, 1e-6, 0.05, clamp, clip_norm, decoupled)
     flat = FlatAdam(ours, [ours["rate"]], settings)
     groups = [{"params": [theirs["filter"], theirs["scalar"]], "weight_decay": 0.05}, {"params": [theirs["rate"]]}]
-    adam = torch.optim.Adam(groups, betas=(0.8, 0.7), eps=1e-6, amsgrad=amsgrad)
+    adam = torch.optim.Adam(groups, betas=(0.8, 0.7), eps=1e-6, amsgrad=amsgrad, decoupled_weight_decay=decoupled)
     views = dict(zip(flat.parameters, flat.layout.views(flat.gradient), strict=True))
     for step in range(1, 8):
         for name, parameter in theirs.items():

@@ -19,6 +19,8 @@ class DCNConfig(InnerLoopConfig):
 
     choice: bool = True
     """Whether capsule routing chooses among several decoder heads."""
+    codes_only: bool = False
+    """Whether the inner loop adapts the latent codes alone, and not the ordinary layers too."""
     last_lr: float | None = None
     """The inner learning rate of the last DCN layer's codes; `inner_lr` if None."""
 
@@ -36,11 +38,14 @@ class DCNConfig(InnerLoopConfig):
         options = self.options(embedding)
         if self.last_lr is not None:
             options["own_lr"] = {f"{last_layer(net, DCNLayer)}.latent": self.last_lr}
-        return DCN(net, self.inner_steps, self.inner_lr, **options)
+        adapted = "*.latent" if self.codes_only else None
+        return DCN(net, self.inner_steps, self.inner_lr, adapted=adapted, **options)
 
     @classmethod
     def default_recipe(cls, experiment: Experiment) -> Values:
         values = super().default_recipe(experiment)
+        if experiment.network == "sinusoid":
+            values |= {"learner.codes_only": True, "optimizer.lr": 3e-3, "optimizer.rate_scale": 2.0}
         if experiment.network == "densenet":
             values |= {"learner.inner_steps": 3, "learner.inner_lr": 0.1, "learner.inner_clip": 1.0}
         if experiment.data == "omniglot":
