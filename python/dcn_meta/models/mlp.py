@@ -29,11 +29,17 @@ class Directions(nn.Module):
     def __init__(self, features: int, norm: BatchNorm) -> None:
         super().__init__()
         self.norm, self.down, self.up = norm, nn.Linear(features, _RANK, False), nn.Linear(_RANK, features, False)
+        self.corrects = True
         nn.init.zeros_(self.up.weight)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.norm(x)
-        return fn.normalize(x + self.up(self.down(x)))
+        return fn.normalize(x + self.up(self.down(x)) if self.corrects else x)
+
+    def drop_correction(self) -> None:
+        """On features that were trained on the same classes, it would only overfit them."""
+        self.corrects = False
+        del self.down, self.up
 
 
 class Widen(nn.Module):

@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from dcn_meta.learners import Learner
-from dcn_meta.learners.on_features import OnFeatures
 from dcn_meta.models import wide
 from dcn_meta.models.methods import METHODS
 from dcn_meta.models.methods.base import MethodConfig
@@ -88,6 +87,7 @@ def build_learner(spec: LearnerSpec) -> Learner:
     if spec.network == "wide":
         if spec.classes < 2:
             raise ValueError(f"the wide network needs the number of training classes, at least 2; got {spec.classes}")
-        learner = spec.config.build("mlp", (wide.FEATURES,), spec.outputs)
-        return OnFeatures(wide.embedding(spec.input_shape), learner, wide.FEATURES, spec.classes)
+        return wide.behind_embedding(
+            spec.config.build("mlp", (wide.FEATURES,), spec.outputs), spec.input_shape, spec.classes
+        )
     return spec.config.build(spec.network, spec.input_shape, spec.outputs)

@@ -8,7 +8,10 @@ import torch
 from torch import nn
 
 from dcn_kernels.nn import BatchNorm, ConvBlock
+from dcn_meta.learners import Learner
+from dcn_meta.learners.on_features import OnFeatures
 from dcn_meta.models.layers import PixelMean, image_shape
+from dcn_meta.models.mlp import Directions
 
 FEATURES = 512
 _WIDTHS = 64, 128, 256, FEATURES
@@ -29,3 +32,10 @@ def embedding(shape: tuple[int, ...]) -> nn.Module:
         for before, after in pairwise((channels, *[_STEM] * stems, *_WIDTHS))
     ]
     return nn.Sequential(*blocks, PixelMean()).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def behind_embedding(learner: Learner, shape: tuple[int, ...], classes: int) -> OnFeatures:
+    """A learner of images, from one on the `mlp` network for `FEATURES` values."""
+    for directions in [module for module in learner.modules() if isinstance(module, Directions)]:
+        directions.drop_correction()
+    return OnFeatures(embedding(shape), learner, FEATURES, classes)

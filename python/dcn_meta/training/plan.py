@@ -26,7 +26,8 @@ class Plan:
             queries = data.queries or data.shots
             cost = _FORWARD_SHARE * max(1, (data.shots + queries) / (data.shots + (data.train_queries or queries)))
             if isinstance(settings, Settings):
-                cost *= settings.learner.config.evaluation_cost()
+                if settings.learner.network != "wide":  # whose cost is all in the embedding
+                    cost *= settings.learner.config.evaluation_cost()
                 least = max(least, _LEAST_SINUSOIDS if settings.data.name == "sinusoid" else 0)
             budget = int(_VALIDATION_SHARE * steps * settings.tasks / cost)
             count = max(1, min(count, budget // least))

@@ -84,7 +84,7 @@ def _classifier_recipe(data: DataSettings) -> Values:
     tasks = max(2, round(_BATCH_IMAGES / (data.ways * (data.shots + 1))))
     values = {"steps": _MOST_STEPS, "tasks": tasks, "data.train_ways": None, "data.train_queries": 1, "weights": "last"}
     optimizer = {"optimizer.lr": 3e-3, "optimizer.weight_decay": 0.05, "optimizer.decoupled": True}
-    return values | optimizer | {"schedule.warmup": 0.05, "schedule.linear_from": 0.1}
+    return values | optimizer | {"schedule.warmup": 0.05, "schedule.linear_from": 0.1, "learner.eval_steps": 10}
 
 
 def steps_for(settings: Settings, images: int) -> int:
