@@ -7,7 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dcn_meta import data
-    from dcn_meta.learners import DCN, LEO, MAML, Learner, LGMNet, MatchingNet, ProtoNet
+    from dcn_meta.learners import (
+        DCN,
+        LEO,
+        MAML,
+        InnerLoopLearner,
+        Learner,
+        LGMNet,
+        MatchingNet,
+        MetricLearner,
+        NetworkLearner,
+        ProtoNet,
+    )
     from dcn_meta.models import LearnerSpec, build_learner
     from dcn_meta.training.ensemble import Ensemble
     from dcn_meta.training.evaluation import Score, evaluate
@@ -20,10 +31,13 @@ __all__ = [
     "LEO",
     "MAML",
     "Ensemble",
+    "InnerLoopLearner",
     "LGMNet",
     "Learner",
     "LearnerSpec",
     "MatchingNet",
+    "MetricLearner",
+    "NetworkLearner",
     "Outcome",
     "ProtoNet",
     "Score",
@@ -39,8 +53,8 @@ _HOMES = ("learners", "models", "training.evaluation", "training.ensemble", "tra
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `dcn --help` does not wait for torch."""
-    if name == "data":
-        return importlib.import_module(f"{__name__}.data")
+    if name in ("data", "learners", "models"):
+        return importlib.import_module(f"{__name__}.{name}")
     if name in __all__:
         for home in _HOMES:
             if hasattr(module := importlib.import_module(f"{__name__}.{home}"), name):
