@@ -110,10 +110,9 @@ def _loop(out: View, formula: int, *operands: Any) -> Loop | None:
         return None
     if math.prod(out.shape) > _MOST_SCATTERED and (axes[-1][0] < 16 or max(axes[-1][1]) > 1):
         return None
-    shape, strides = zip(*axes, strict=True)
-    out, *reads = (
-        replace(x, shape=shape, strides=own) for x, own in zip(views, zip(*strides, strict=True), strict=True)
-    )
+    shape, by_axis = zip(*axes, strict=True)
+    by_view = zip(views, zip(*by_axis, strict=True), strict=True)
+    out, *reads = (replace(x, shape=shape, strides=own) for x, own in by_view)
     return Loop(formula, [out], reads)
 
 

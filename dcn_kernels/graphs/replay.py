@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -76,7 +76,7 @@ class Recording(Watch):
         storage = x.untyped_storage()
         return View.of(x, self._buffers.setdefault(storage, Buffer(storage.nbytes(), None if is_own else storage)))
 
-    def _add(self, *steps: Step) -> None:
+    def _add(self, steps: Sequence[Step]) -> None:
         self._steps += steps
         for x in (x for step in steps for x in step.writes):
             x.buffer.writes += 1
@@ -86,7 +86,7 @@ class Recording(Watch):
             return
         self.use(list(tensors_in(call)))
         if self._keep:
-            self._add(Launch.of(call, self._view))
+            self._add([Launch.of(call, self._view)])
 
     def note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any, fresh: list[Tensor]) -> None:
         for y in fresh:
@@ -106,7 +106,7 @@ class Recording(Watch):
         if func is aten.lift_fresh.default:  # a constant, which the step may go on to change
             func, arguments = aten.clone.default, ((View.constant(result.clone()),), {}, arguments[2])
         loops = [] if fused("cpu").unavailable() else as_loops(func, *arguments)
-        self._add(*loops or [_operator(func, arguments, new)])
+        self._add(loops or [_operator(func, arguments, new)])
 
 
 def _operator(func: Any, arguments: tuple[Any, ...], new: list[View]) -> Operator:
