@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._functorch import vmap as _vmap
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 _functorch: Any = torch._C._functorch
 BatchNormBase = nn.modules.batchnorm._BatchNorm
 weight_norm = torch._weight_norm
+dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 
 _returned_leaves: set[tuple[int, int]] = set()
@@ -92,6 +93,13 @@ def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None
     return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
 
 
+def checkpoint_frame(hooks: tuple[Callable[..., Any], Callable[..., Any]]) -> Any:
+    """The call of torch's `checkpoint` whose forward pass has these hooks, or None. It has a `recompute_fn`."""
+    if not getattr(pack := hooks[0], "__qualname__", "").startswith("_checkpoint_hook."):
+        return None
+    return dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))["frame"].cell_contents
+
+
 def version(x: Tensor) -> int:
     """A count of the writes to `x` and its views."""
     return 0 if x.is_inference() else x._version
@@ -113,6 +121,19 @@ def storage(x: Tensor) -> torch.UntypedStorage | None:
     while _functorch.is_functorch_wrapped_tensor(x):
         x = _functorch.get_unwrapped(x)
     return x.untyped_storage() if x.layout == torch.strided else None
+
+
+def tensors_in(tree: Any) -> Iterator[Tensor]:
+    """Those among an operator's arguments or results."""
+    if isinstance(tree, Tensor):
+        yield tree
+    elif isinstance(tree, tuple | list):
+        for branch in tree:
+            yield from tensors_in(branch)
+
+
+def address(x: Tensor) -> int:
+    return x.untyped_storage().data_ptr()
 
 
 def tree_children(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:

@@ -17,12 +17,16 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from dcn_kernels import internals
+
 NAMES = ("auto", "reference", "cpu", "triton")
 
 
 class _Selection(threading.local):
     def __init__(self) -> None:
         self.name = "auto"
+        self.hooks: object = None
+        """The hooks on saved tensors that were there when `name` was chosen."""
 
 
 _selection = _Selection()
@@ -41,11 +45,24 @@ def use_backend(name: str) -> Iterator[None]:
         raise ValueError(f"backend must be one of {', '.join(NAMES)}, not {name!r}")
     if name in ("cpu", "triton") and (reason := fused(name).unavailable()):
         raise RuntimeError(f"the {name} backend is not available: {reason}")
-    previous, _selection.name = _selection.name, name
+    previous = _selection.name, _selection.hooks
+    _selection.name, _selection.hooks = name, None if torch.compiler.is_compiling() else internals.saved_tensor_hooks()
     try:
         yield
     finally:
-        _selection.name = previous
+        _selection.name, _selection.hooks = previous
+
+
+def follow_into_recomputation() -> None:
+    """Inside torch's `checkpoint`, has its recomputation use this selection, on whatever thread and at whatever time.
+
+    One that was made inside the checkpointed code is made again by that code.
+    """
+    hooks = internals.saved_tensor_hooks()
+    frame = internals.checkpoint_frame(hooks) if hooks and hooks != _selection.hooks else None
+    if frame is not None and not hasattr(frame, "dcn_backend"):
+        frame.dcn_backend = _selection.name
+        frame.recompute_fn = use_backend(_selection.name)(frame.recompute_fn)
 
 
 def selected() -> str:

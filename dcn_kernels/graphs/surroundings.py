@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from dcn_kernels import backends, internals
-from dcn_kernels.graphs.watch import Watch, address
+from dcn_kernels.graphs.watch import Watch
+from dcn_kernels.internals import address
 
 Place = tuple[dict[Any, Any], Any]
 

@@ -12,6 +12,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from dcn_kernels.internals import address, tensors_in
 from dcn_kernels.tasks.snapshots import exclusive
 
 Result = TypeVar("Result")
@@ -24,18 +25,6 @@ _FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 
 
 _READS_VALUES = "it reads a tensor's values on the host"
-
-
-def tensors_in(tree: Any) -> Iterator[Tensor]:
-    if isinstance(tree, Tensor):
-        yield tree
-    elif isinstance(tree, tuple | list):
-        for branch in tree:
-            yield from tensors_in(branch)
-
-
-def address(x: Tensor) -> int:
-    return x.untyped_storage().data_ptr()
 
 
 @contextmanager

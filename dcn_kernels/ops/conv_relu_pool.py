@@ -78,20 +78,21 @@ def patch_moments(
 ) -> tuple[Tensor, Tensor]:
     """The mean `[T, K]` and biased covariance `[T, K, K]` of the patches of images `[T, N, C, H, W]`.
 
-    A patch is `[kh, kw, C]`, flattened to K. The results are float64, because a filter that finds edges cancels most of
-    the covariance. It is fused if x needs no gradient.
+    A patch is `[kh, kw, C]`, flattened to K. The results are float64 where the device has it, because a filter that
+    finds edges cancels most of the covariance. It is fused if x needs no gradient.
     """
     check_shape("x", x, "T N C H W", {})
     geometry = window(x, kernel_size, stride, padding, dilation)
     _check_images(x, geometry)
     x = x.float() if x.is_floating_point() and x.element_size() < 4 else x
-    moments = run(MOMENTS_OP, geometry, x=x.permute(0, 1, 3, 4, 2))[0].double()
-    mean, covariance = _add_first_tap(moments, 2, x.shape[2]).split((1, moments.shape[2]), 1)
-    return mean[:, 0], _add_first_tap(covariance, 1, x.shape[2])
+    moments = run(MOMENTS_OP, geometry, x=x.permute(0, 1, 3, 4, 2))[0]
+    moments = moments.to(torch.float32 if x.is_mps else torch.float64, copy=True)
+    _add_first_tap(moments, 2, x.shape[2])
+    _add_first_tap(moments[:, 1:], 1, x.shape[2])
+    return moments[:, 0], moments[:, 1:]
 
 
-def _add_first_tap(moments: Tensor, axis: int, channels: int) -> Tensor:
-    """From the differences that the op measures back to the taps themselves, along one axis."""
+def _add_first_tap(moments: Tensor, axis: int, channels: int) -> None:
+    """From the differences that the op measures back to the taps themselves, in place along one axis."""
     taps = moments.unflatten(axis, (-1, channels))
-    first, others = taps.split((1, taps.shape[axis] - 1), axis)
-    return torch.cat((first, others + first), axis).flatten(axis, axis + 1)
+    taps.narrow(axis, 1, taps.shape[axis] - 1).add_(taps.narrow(axis, 0, 1))

@@ -34,6 +34,8 @@ def run(op: Op, options: Options, **named: Tensor | None) -> tuple[Tensor, Any]:
 def _run(op: Op, options: Options, inputs: list[Any]) -> tuple[Tensor, Any]:
     first = inputs[0]
     backend, compiling = backends.choose(first), torch.compiler.is_compiling()
+    if not compiling:
+        backends.follow_into_recomputation()
     if _needs_reference(op, inputs, compiling):
         backend = "reference"
     if backend == "triton" and not verdicts.trusted(op.name, first.device, first.dtype):

@@ -157,11 +157,12 @@ def _one(x: Any) -> Any:
 
 
 def _output_moments(filters: Tensor, bias: Tensor | None, mean: Tensor, covariance: Tensor) -> Tensor:
-    """The mean and variance `[T, 2, O]` of a convolution's output, from those of its patches, in float64."""
-    rows = filters.permute(0, 1, 3, 4, 2).flatten(2).double()
-    mean = (rows * mean[:, None]).sum(2)
-    variance = ((rows @ covariance) * rows).sum(2).clamp_min(0)
-    return torch.stack((mean if bias is None else mean + bias, variance), 1)
+    """The mean and variance `[T, 2, O]` of a convolution's output, summed in the precision of those of its patches."""
+    rows = filters.permute(0, 1, 3, 4, 2).flatten(2).to(covariance.dtype)
+    mean = (rows @ mean[:, :, None]).squeeze(2)
+    variance = ((rows @ covariance) * rows).sum(2).relu()
+    moments = torch.stack((mean if bias is None else mean + bias, variance), 1)
+    return moments if filters.dtype == torch.float64 else moments.float()
 
 
 def _differentiable(moments: Tensor, images: Tensor) -> Tensor:
@@ -182,7 +183,6 @@ class _Moments(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         images, moments = ctx.saved_tensors
         of_mean, of_variance = (grad * (moments[:, 0].numel() / images.numel())).unbind(1)
-        slope = 2 * of_variance
-        offset = torch.addcmul(of_mean, slope, moments[:, 0], value=-1)
-        pixels = torch.addcmul(offset[:, None, None, None], images.movedim(2, 4), slope[:, None, None, None])
+        offset = torch.addcmul(of_mean, of_variance, moments[:, 0], value=-2)[:, None, None, None]
+        pixels = torch.addcmul(offset, images.movedim(2, 4), of_variance[:, None, None, None], value=2)
         return pixels.movedim(4, 2).to(images.dtype), None

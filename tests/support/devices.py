@@ -17,6 +17,20 @@ needs_fused = pytest.mark.skipif(_missing is not None, reason=str(_missing))
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a CUDA device")
 
 
+class OnMPS(torch.Tensor):
+    """Stands in for a tensor on Apple's GPU, which has no float64."""
+
+    is_mps = True
+
+    @classmethod
+    def __torch_function__(cls, function, types, arguments=(), keywords=None):
+        result = super().__torch_function__(function, types, arguments, keywords)
+        if function is torch.Tensor.cpu:
+            return torch.tensor(result.tolist())
+        assert not isinstance(result, cls) or result.dtype != torch.float64
+        return result
+
+
 @contextmanager
 def tf32(matmul=False, convolution=False):
     """Set torch's two TF32 switches for a while."""
