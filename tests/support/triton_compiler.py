@@ -4,25 +4,30 @@ This replaces Triton's driver, so it runs in a process of its own.
 """
 
 import functools
-from contextlib import ExitStack
+import re
+import subprocess
+import tempfile
 from typing import NamedTuple
 from unittest import mock
 
 import torch
 
 import dcn_kernels as dk
-from dcn_kernels.ops import verdicts
+from dcn_kernels.backends.triton.tiles import TILES
+from dcn_kernels.graphs.watch import Watch
+from scripts.count_launches import default_step, triton_without_a_gpu
 from support.devices import tf32
 from support.ops import three_orders
 from support.triton_cases import IMAGES, MODELS, backend_modules
 
 
 class Launch(NamedTuple):
-    module: str
-    kernel: str
-    keywords: dict
+    name: str
+    passes: list
+    """The module and the name of each one's kernel, and its constants."""
     shared: int | None = None
     ptx: str = ""
+    cubin: bytes = b""
 
 
 class _Driver:
@@ -54,23 +59,57 @@ def record(action, capability=None):
     """The launches of `action()` on CPU tensors, none of which runs. They are compiled if given a capability."""
     from triton import JITFunction
 
-    launches, real_run, _driver().capability = [], JITFunction.run, capability
+    from dcn_kernels.backends.triton import schedule
+
+    launches, real_run, real_launch, _driver().capability = [], JITFunction.run, schedule.launch, capability
+
+    def launch(chains):
+        launches.append(Launch("", [_describe(each) for chain in chains for each in chain]))
+        real_launch(chains)
 
     def run(kernel, *arguments, grid, warmup, **keywords):
         built = ()
         if capability:
             binary = real_run(kernel, *arguments, grid=grid, warmup=True, **keywords)
-            built = binary.metadata.shared, binary.asm["ptx"]
-        launches.append(Launch(kernel.__module__, kernel.__name__, keywords, *built))
+            built = binary.metadata.shared, binary.asm["ptx"], binary.asm["cubin"]
+        launches[-1] = Launch(kernel.__name__, launches[-1].passes, *built)
 
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(JITFunction, "run", run))
-        backend = dk.backends.fused("triton")
-        stack.enter_context(mock.patch.multiple(backend, unavailable=lambda: None, refuses=lambda *_: None))
-        stack.enter_context(mock.patch.object(verdicts, "trusted", return_value=True))
-        stack.enter_context(dk.use_backend("triton"))
+    with triton_without_a_gpu(run), mock.patch.object(schedule, "launch", launch):
         action()
     return launches
+
+
+def _describe(each):
+    constants = {name: each.arguments[name] for name in each.kernel.constants}
+    return each.kernel.module.rpartition(".")[2], each.kernel.name, constants
+
+
+def resources(cubin):
+    """A thread's registers, and the bytes of its stack, which is where registers spill to."""
+    from triton import knobs
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name], text=True)
+    return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()))
+
+
+def resources_of_a_step(name, folder, merged):
+    """The name and the `resources` of each kernel in a default step on sm_90, with its ops merged or apart."""
+    step, _ = default_step(name, folder)
+    with mock.patch("dcn_meta.training.merged.is_stock", return_value=merged):
+        kernels = {launch.cubin: launch.name for launch in record(step, 90)}
+    return [(kernel, *resources(cubin)) for cubin, kernel in kernels.items()]
+
+
+def obstacles_to_a_graph(name, folder):
+    """Why a default step could not be captured, as found by two watched calls."""
+    step, _ = default_step(name, folder)
+    whole = functools.partial(step._whole, *step._begin(*step._parts[0]))
+    watches = [Watch(torch.device("cpu")) for _ in range(2)]
+    record(lambda: [whole(), *(watch.run(whole) for watch in watches)])
+    return [watch.obstacle for watch in watches], watches[0].outside.keys() ^ watches[1].outside.keys()
 
 
 def launches_of(name, precision="ieee", capability=None):
@@ -85,21 +124,23 @@ def launches_of(name, precision="ieee", capability=None):
 
 def never_launched():
     """The kernels and tiles in the backend's source that no case launches."""
-    launches = [launch for name in (*MODELS, *IMAGES) for launch in launches_of(name)]
+    from dcn_kernels.backends.triton.passes import Kernel
+
+    passes = [each for name in (*MODELS, *IMAGES) for launch in launches_of(name) for each in launch.passes]
     missing = []
     for module in backend_modules():
+        op = module.__name__.rpartition(".")[2]
         for name, kernel in vars(module).items():
-            if "tl.program_id" in getattr(kernel, "src", "") and kernel.__module__ == module.__name__:
-                used = [each.keywords for each in launches if each[:2] == (module.__name__, name)]
-                missing += [(name, tile) for tile in module.TILES if not any(tile.items() <= k.items() for k in used)]
+            if isinstance(kernel, Kernel) and kernel.module == module.__name__:
+                used = [each[2] for each in passes if each[:2] == (op, name)]
+                tiles = [{key: tile[key] for key in tile.keys() & kernel.constants} for tile in TILES[op]]
+                missing += [(name, tile) for tile in tiles if not any(tile.items() <= k.items() for k in used)]
     return missing
 
 
 def precisions(matmul, convolution):
     """How a linear layer and a convolution multiply under torch's two switches."""
-    from dcn_kernels.backends.triton import task_conv2d
-
     x = torch.zeros(1, 1, 1, 2, 2)
-    with tf32(matmul, convolution), mock.patch.object(task_conv2d, "start") as start:
-        record(lambda: (dk.task_linear(x[0, 0], x[0, 0]), dk.task_conv2d(x, x)))
-    return [next(each for each in call.args if isinstance(each, str)) for call in start.call_args_list]
+    with tf32(matmul, convolution):
+        launches = record(lambda: (dk.task_linear(x[0, 0], x[0, 0]), dk.task_conv2d(x, x)))
+    return [constants["PRECISION"] for launch in launches for _, _, constants in launch.passes]

@@ -1,4 +1,4 @@
-"""The Triton backend: one module per op, each with a `launch(call)`. Triton itself is imported on first use."""
+"""The Triton backend: one module per op, each with a `passes(call)`. Triton itself is imported on first use."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import importlib
 import os
 import shutil
 import sysconfig
-from collections.abc import Callable
+from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -61,10 +62,19 @@ def describe() -> str:
 
 
 @functools.cache
-def _launcher(op: str) -> Callable[[Call], None]:
-    return importlib.import_module(f"{__name__}.{op}").launch
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def shared_launches() -> Any:
+    """A context in which the passes of different ops share launches. `merging.py` says what may run in it."""
+    return _module("merging").Merging()
 
 
 def launch(call: Call) -> None:
-    with torch.cuda.device_of(call.inputs[0]):  # Triton launches on the current device, wherever the tensors are
-        _launcher(call.op)(call)
+    waiting = _module("merging").current_schedule()
+    schedule = waiting or _module("schedule").Schedule()
+    for each in _module(call.op).passes(call):
+        schedule.add(each)
+    if not waiting:
+        schedule.finish()

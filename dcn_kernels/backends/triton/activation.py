@@ -1,15 +1,16 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """A function of each element, with its slope and its curvature."""
 
+from collections.abc import Iterator
+
 import triton
 import triton.language as tl
 
 from dcn_kernels.backends.call import FORWARD, Call
 from dcn_kernels.backends.reference.activation import FUNCTIONS
 from dcn_kernels.backends.triton.blocks import load, peel, span, store, wide
-from dcn_kernels.backends.triton.launching import start
-
-TILES = ({"BLOCK": 1024},)
+from dcn_kernels.backends.triton.passes import Pass, kernel
+from dcn_kernels.backends.triton.tiles import fit
 
 
 @triton.jit
@@ -47,12 +48,12 @@ def _curve(z, negative_slope, FUNCTION: tl.constexpr):
     return y, slope, curvature
 
 
-@triton.jit(do_not_specialize=["steps"])
+@kernel(writes=["output", "dx"], varying=["steps"])
 def _activate(
-    x, t_x, grad, output, dx, steps, size, scale, negative_slope,
+    program, x, t_x, grad, output, dx, steps, size, scale, negative_slope,
     FUNCTION: tl.constexpr, IS_FORWARD: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    task, block = peel(tl.program_id(0), steps)
+    task, block = peel(program, steps)
     element = span(wide(block), BLOCK)
     mask = element < size
     y, slope, curvature = _curve(load(x, task, element, mask) * scale, negative_slope, FUNCTION)
@@ -66,11 +67,13 @@ def _activate(
         store(dx, task, element, mask, load(grad, task, element, mask) * scale * t_z * curvature)
 
 
-def launch(call: Call) -> None:
+def passes(call: Call) -> Iterator[Pass]:
     (x,), (t_x,), (dx,) = call.inputs, call.tangents or (None,), call.input_grads or (None,)
     assert x is not None
-    function, scale, negative_slope = call.options
-    steps = -(-x.shape[1] // TILES[0]["BLOCK"])
-    arguments = x, t_x, call.grad, call.output, dx, steps, x.shape[1], float(scale), float(negative_slope)
-    name = list(FUNCTIONS)[int(function)]
-    start(_activate, len(x) * steps, *arguments, FUNCTION=name, IS_FORWARD=call.order == FORWARD, **TILES[0])
+    (function, scale, negative_slope), tile = call.options, fit("activation")
+    steps = -(-x.shape[1] // tile["BLOCK"])
+    yield _activate(
+        len(x) * steps, x=x, t_x=t_x, grad=call.grad, output=call.output, dx=dx,
+        steps=steps, size=x.shape[1], scale=float(scale), negative_slope=float(negative_slope),
+        FUNCTION=list(FUNCTIONS)[int(function)], IS_FORWARD=call.order == FORWARD, **tile,
+    )  # fmt: skip

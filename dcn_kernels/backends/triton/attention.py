@@ -10,6 +10,7 @@ With P the softmax of the scores S, G the output's gradient, and t for a tangent
 A program writes one block of features, so heads may have any width.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import triton
@@ -17,9 +18,9 @@ import triton.language as tl
 
 from dcn_kernels.backends.call import DOUBLE_BACKWARD, FORWARD, Call
 from dcn_kernels.backends.triton.blocks import dot, fetch, load, peel, span, store, wide
-from dcn_kernels.backends.triton.launching import blocks, precision, start, workspace
-
-TILES = ({"BLOCK": 32, "BLOCK_E": 64, "num_stages": 1},)
+from dcn_kernels.backends.triton.grids import blocks, precision, workspace
+from dcn_kernels.backends.triton.passes import Pass, kernel
+from dcn_kernels.backends.triton.tiles import fit
 
 
 class Heads(NamedTuple):
@@ -113,7 +114,7 @@ def _add_by_key(total, weights, right, tile, feature, WIDTH: tl.constexpr, PRECI
 
 @triton.jit
 def _add_by_query(total, weights, left, tile, feature, WIDTH: tl.constexpr, PRECISION: tl.constexpr):
-    """`total + left.T @ weights`, for a tensor by query. What is transposed comes from memory, not from a product."""
+    """`total + left.T @ weights`, for a tensor by query."""
     batch, head, _, row, rows, _, _ = tile
     if left is not None:
         a = fetch(left, batch, *_block(head, row, rows, feature, WIDTH))
@@ -133,14 +134,12 @@ def _query_program(program, rows, columns, FEATURE_BLOCKS: tl.constexpr, HEADS: 
     return batch, head, head // (HEADS.queries // HEADS.keys), span(row_block, BLOCK), feature_block, steps
 
 
-@triton.jit(do_not_specialize=["rows", "columns"])
+@kernel(writes=["output", "log_sums"], varying=["rows", "columns"])
 def _attend(
-    query, key, value, mask, output, log_sums, rows, columns, scale,
+    program, query, key, value, mask, output, log_sums, rows, columns, scale,
     HEADS: tl.constexpr, FEATURE_BLOCKS: tl.constexpr, BLOCK: tl.constexpr, BLOCK_E: tl.constexpr,
 ):  # fmt: skip
-    batch, head, group, row, feature_block, steps = _query_program(
-        tl.program_id(0), rows, columns, FEATURE_BLOCKS, HEADS, BLOCK
-    )
+    batch, head, group, row, feature_block, steps = _query_program(program, rows, columns, FEATURE_BLOCKS, HEADS, BLOCK)
     feature = span(feature_block, BLOCK_E)
     top, total = tl.full((BLOCK,), float("-inf"), tl.float32), tl.zeros((BLOCK,), tl.float32)
     y = tl.zeros((BLOCK, BLOCK_E), tl.float32)
@@ -158,12 +157,12 @@ def _attend(
     store(log_sums, batch, wide(head) * rows + row, (row < rows) & (feature_block == 0), log_sum)
 
 
-@triton.jit(do_not_specialize=["rows", "columns"])
+@kernel(writes=["means"], varying=["rows", "columns"])
 def _row_means(
-    query, key, value, mask, t_query, t_key, t_value, grad, log_sums, means, rows, columns, scale,
+    program, query, key, value, mask, t_query, t_key, t_value, grad, log_sums, means, rows, columns, scale,
     HEADS: tl.constexpr, BLOCK: tl.constexpr, BLOCK_E: tl.constexpr,
 ):  # fmt: skip
-    batch, head, group, row, _feature_block, steps = _query_program(tl.program_id(0), rows, columns, 1, HEADS, BLOCK)
+    batch, head, group, row, _feature_block, steps = _query_program(program, rows, columns, 1, HEADS, BLOCK)
     mean = tl.zeros((BLOCK,), tl.float32)
     drift, mixed = mean, mean
     for step in range(steps):
@@ -179,14 +178,13 @@ def _row_means(
     store(means, batch, place + 2, row < rows, mixed - drift * mean)
 
 
-@triton.jit(do_not_specialize=["rows", "columns"])
+@kernel(writes=["output", "d_query"], varying=["rows", "columns"])
 def _by_query(
-    query, key, value, mask, t_query, t_key, t_value, grad, log_sums, means, output, d_query, rows, columns, scale,
+    program, query, key, value, mask, t_query, t_key, t_value, grad, log_sums, means, output, d_query,
+    rows, columns, scale,
     HEADS: tl.constexpr, DUAL: tl.constexpr, FEATURE_BLOCKS: tl.constexpr, BLOCK: tl.constexpr, BLOCK_E: tl.constexpr,
 ):  # fmt: skip
-    batch, head, group, row, feature_block, steps = _query_program(
-        tl.program_id(0), rows, columns, FEATURE_BLOCKS, HEADS, BLOCK
-    )
+    batch, head, group, row, feature_block, steps = _query_program(program, rows, columns, FEATURE_BLOCKS, HEADS, BLOCK)
     feature = span(feature_block, BLOCK_E)
     y = tl.zeros((BLOCK, BLOCK_E), tl.float32)
     dq = y
@@ -204,12 +202,13 @@ def _by_query(
     store(d_query, batch, *_block(head, row, rows, feature, HEADS.width), dq * scale)
 
 
-@triton.jit(do_not_specialize=["rows", "columns"])
+@kernel(writes=["d_key", "d_value"], varying=["rows", "columns"])
 def _by_key(
-    query, key, value, mask, t_query, t_key, t_value, grad, log_sums, means, d_key, d_value, rows, columns, scale,
+    program, query, key, value, mask, t_query, t_key, t_value, grad, log_sums, means, d_key, d_value,
+    rows, columns, scale,
     HEADS: tl.constexpr, DUAL: tl.constexpr, FEATURE_BLOCKS: tl.constexpr, BLOCK: tl.constexpr, BLOCK_E: tl.constexpr,
 ):  # fmt: skip
-    rest, feature_block = peel(tl.program_id(0), FEATURE_BLOCKS)
+    rest, feature_block = peel(program, FEATURE_BLOCKS)
     rest, column_block = peel(rest, tl.cdiv(columns, BLOCK))
     batch, group = peel(rest, HEADS.keys)
     column, feature = span(column_block, BLOCK), span(feature_block, BLOCK_E)
@@ -238,34 +237,31 @@ def _by_key(
     store(d_value, batch, line * HEADS.value_width + feature, real & (feature < HEADS.value_width), dv)
 
 
-def launch(call: Call) -> None:
-    query, key, value, mask = inputs = call.inputs
+def passes(call: Call) -> Iterator[Pass]:
+    query, key, value, mask = call.inputs
     assert query is not None
     assert key is not None
     assert value is not None
     (batches, queries, rows, width), (_, keys, columns, value_width) = query.shape, value.shape
-    (scale, causal), tile = call.options, TILES[0]
+    (scale, causal), tile = call.options, fit("attention")
     by_head, by_query = (False, False) if mask is None else (bool(size > 1) for size in mask.shape[1:3])
     heads = Heads(queries, keys, width, value_width, bool(causal), by_head, by_query, precision(query))
-    sizes, constants = (rows, columns, float(scale)), dict[str, Any](HEADS=heads, **tile)
+    arguments = dict[str, Any](
+        query=query, key=key, value=value, mask=mask, output=call.output, log_sums=call.saved,
+        rows=rows, columns=columns, scale=float(scale), HEADS=heads, **tile,
+    )  # fmt: skip
     programs = batches * queries * blocks(rows, tile["BLOCK"])
     if call.order == FORWARD:
         count = blocks(value_width, tile["BLOCK_E"])
-        start(_attend, programs * count, *inputs, call.output, call.saved, *sizes, FEATURE_BLOCKS=count, **constants)
+        yield _attend(programs * count, FEATURE_BLOCKS=count, **arguments)
         return
-    known = (
-        *inputs,
-        *(call.tangents[:3] or (None,) * 3),
-        call.grad,
-        call.saved,
-        workspace(query, batches, queries, rows, 3),
-    )
-    start(_row_means, programs, *known, *sizes, **constants)
-    d_query, d_key, d_value, _ = call.input_grads
+    (t_query, t_key, t_value, _), (d_query, d_key, d_value, _) = call.tangents or (None,) * 4, call.input_grads
     count = blocks(max(width, value_width), tile["BLOCK_E"])
-    constants |= {"DUAL": call.order == DOUBLE_BACKWARD, "FEATURE_BLOCKS": count}
+    arguments.update(t_query=t_query, t_key=t_key, t_value=t_value, grad=call.grad, FEATURE_BLOCKS=count)
+    arguments.update(means=workspace(query, batches, queries, rows, 3), DUAL=call.order == DOUBLE_BACKWARD)
+    yield _row_means(programs, **arguments)
     if call.output is not None or d_query is not None:
-        start(_by_query, programs * count, *known, call.output, d_query, *sizes, **constants)
+        yield _by_query(programs * count, d_query=d_query, **arguments)
     if d_key is not None or d_value is not None:
         programs = batches * keys * blocks(columns, tile["BLOCK"])
-        start(_by_key, programs * count, *known, d_key, d_value, *sizes, **constants)
+        yield _by_key(programs * count, d_key=d_key, d_value=d_value, **arguments)

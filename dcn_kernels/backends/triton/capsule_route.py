@@ -5,11 +5,12 @@
     pulls[f, c] = the gradient of w[f, c] * v[f]                         going back.
 
 A unit is one tap of one task. When the units fill the GPU, a program makes all the iterations of its own in one
-launch. Otherwise programs share a unit's pixels, and each iteration is a launch whose parts are added before the next.
+pass. Otherwise programs share a unit's pixels, and each iteration is a pass whose parts are added before the next.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -17,17 +18,12 @@ from torch import Tensor
 
 from dcn_kernels.backends.call import BACKWARD, DOUBLE_BACKWARD, FORWARD, Call
 from dcn_kernels.backends.triton.blocks import load, peel, span, store, wide
-from dcn_kernels.backends.triton.launching import add_parts, blocks, count_splits, fit, in_parts, start, workspace
+from dcn_kernels.backends.triton.grids import blocks, count_splits, workspace
+from dcn_kernels.backends.triton.parts import Parts, add_parts
+from dcn_kernels.backends.triton.passes import Pass, kernel
 from dcn_kernels.backends.triton.routing import couple, over_states, pull, squash
+from dcn_kernels.backends.triton.tiles import fit
 from dcn_kernels.backends.triton.windows import Geometry, through_tap, unravel
-
-TILES = (
-    {"BLOCK_F": 4, "BLOCK_PIXELS": 128, "BLOCK_C": 4, "num_warps": 8},
-    {"BLOCK_F": 2, "BLOCK_PIXELS": 16, "BLOCK_C": 32, "num_warps": 8},
-    {"BLOCK_F": 4, "BLOCK_PIXELS": 16, "BLOCK_C": 32, "num_warps": 8},
-    {"BLOCK_F": 8, "BLOCK_PIXELS": 8, "BLOCK_C": 32, "num_warps": 8},
-    {"BLOCK_F": 16, "BLOCK_PIXELS": 8, "BLOCK_C": 32, "num_warps": 8},
-)
 
 # Where the softmax saturates, differences such as `logit - max` must be exactly zero, for u * u multiplies them.
 # A fused multiply-add would leave a product's rounding error there.
@@ -89,14 +85,15 @@ def _recall(notes, row, state, SIZES: tl.constexpr, DUAL: tl.constexpr):
     return v, t_v, g, load(notes, row, 3 * SIZES.states + state, real) if DUAL else 0.0
 
 
-@triton.jit(do_not_specialize=["first", "last", "splits", "steps", "samples"])
+@kernel(writes=["parts", "output"], varying=["first", "last", "splits", "steps", "samples"])
 def _route(
-    x, weight, t_x, t_weight, sums, t_sums, parts, output, first, last, splits, steps, samples, before, after,
+    program, x, weight, t_x, t_weight, sums, t_sums, parts, output,
+    first, last, splits, steps, samples, before, after,
     SIZES: tl.constexpr, WINDOW: tl.constexpr, DUAL: tl.constexpr,
     BLOCK_F: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
     """Iterations `first` to `last - 1`, writing `parts` of their sums or of the sums' tangents; then the output."""
-    unit, split = peel(tl.program_id(0), splits)
+    unit, split = peel(program, splits)
     state = tl.arange(0, BLOCK_F)[:, None, None]
     real = state < SIZES.states
     for iteration in range(first, last):
@@ -119,15 +116,15 @@ def _route(
         store(output, unit, state, real, 0.5 * (t_v if DUAL else v + 1))
 
 
-@triton.jit(do_not_specialize=["first", "last", "splits", "steps", "samples"])
+@kernel(writes=["notes", "parts", "d_weight"], varying=["first", "last", "splits", "steps", "samples"])
 def _route_back(
-    x, weight, t_x, t_weight, sums, t_sums, grad, pulls, t_pulls, notes, parts, d_weight,
+    program, x, weight, t_x, t_weight, sums, t_sums, grad, pulls, t_pulls, notes, parts, d_weight,
     first, last, splits, steps, samples, before, after,
     SIZES: tl.constexpr, WINDOW: tl.constexpr, DUAL: tl.constexpr,
     BLOCK_F: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
     """Iterations `last - 1` down to `first`, writing notes and `parts` of pulls; then a task's weight gradient."""
-    unit, split = peel(tl.program_id(0), splits)
+    unit, split = peel(program, splits)
     task, tap = peel(unit, SIZES.taps)
     state = tl.arange(0, BLOCK_F)[:, None, None]
     real = state < SIZES.states
@@ -184,15 +181,15 @@ def _weight_grad(
         store(d_weight, task, (wide(channel) * SIZES.taps + tap) * SIZES.states + state, mask, total)
 
 
-@triton.jit(do_not_specialize=["steps", "samples"])
+@kernel(writes=["dx"], varying=["steps", "samples"])
 def _input_grad(
-    x, weight, t_x, t_weight, notes, dx, steps, samples, before, after,
+    program, x, weight, t_x, t_weight, notes, dx, steps, samples, before, after,
     SIZES: tl.constexpr, WINDOW: tl.constexpr, DUAL: tl.constexpr,
     BLOCK_F: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
     """Each input value gathers its gradient from every tap that sees it and every iteration."""
-    program, block = peel(tl.program_id(0), tl.cdiv(SIZES.channels, BLOCK_C))
-    task, step = peel(program, steps)
+    rest, block = peel(program, tl.cdiv(SIZES.channels, BLOCK_C))
+    task, step = peel(rest, steps)
     state, pixel = tl.arange(0, BLOCK_F)[:, None, None], span(step, BLOCK_PIXELS)[None, :, None]
     place, channel = unravel(pixel, samples, before), span(block, BLOCK_C)[None, None, :]
     offset, mask = wide(pixel) * SIZES.channels + channel, place[3] & (channel < SIZES.channels)
@@ -212,52 +209,51 @@ def _input_grad(
     store(dx, task, offset, mask, total)
 
 
-def _iterate(
-    run: Callable[..., None], results: Tensor, final: Tensor | None, iterations: int, splits: int, back: bool
-) -> None:
-    """Fill `results[units * iterations, ...]` and `final` by calls of `run(parts, final, first, last, splits)`."""
+def _iterations(
+    sweep: Callable[..., Pass], units: int, splits: int, iterations: range, results: Tensor, **final: Tensor | None
+) -> Iterator[Pass]:
+    """Fills `results[units * iterations, ...]` by `sweep`, and then the one `final` tensor."""
+    count, is_back = len(iterations), iterations.step < 0
     if splits == 1:
-        run(results, final, 0, iterations, 1)
+        local = "sums", "t_sums", "parts", "output", "grad"
+        yield sweep(units, local, parts=results, first=0, last=count, splits=1, **final)
         return
-    parts = workspace(results, len(results), splits, *results.shape[1:])
-    for iteration in range(iterations - 1, 0, -1) if back else range(iterations):
-        run(parts.flatten(0, 1), None, iteration, iteration + 1, splits)
-        add_parts(parts[iteration::iterations], results[iteration::iterations])
-    if back or final is not None:
-        run(results, final, 0, int(back), 1)  # the first iteration has no sweep going back
+    parts, nothing = workspace(results, len(results), splits, *results.shape[1:]), dict.fromkeys(final)
+    for index in iterations[:-1] if is_back else iterations:  # going back, the first iteration has no sweep
+        yield sweep(units * splits, parts=parts.flatten(0, 1), first=index, last=index + 1, splits=splits, **nothing)
+        yield add_parts(parts[index::count], results[index::count])
+    if is_back or any(each is not None for each in final.values()):
+        yield sweep(units, parts=results, first=0, last=int(is_back), splits=1, **final)
 
 
-def launch(call: Call) -> None:
-    (x, weight), iterations = call.inputs, int(call.options[0])
+def passes(call: Call) -> Iterator[Pass]:
+    (x, weight), (t_x, t_weight), iterations = call.inputs, call.tangents or (None, None), range(int(call.options[0]))
     assert x is not None
     assert weight is not None
     assert call.saved is not None
     window, samples, before, after = geometry = Geometry.of(x, call.options).flattened()
     tasks, (channels, taps, states), dual = len(x), weight.shape, call.order == DOUBLE_BACKWARD
-    tile, units = fit(TILES, BLOCK_F=states, BLOCK_C=channels) | UNFUSED, tasks * taps
+    tile, units = fit("capsule_route", BLOCK_F=states, BLOCK_C=channels), tasks * taps
     input_steps, steps = (blocks(geometry.pixels(size), tile["BLOCK_PIXELS"]) for size in (before, after))
     channel_blocks = blocks(channels, tile["BLOCK_C"])
-    splits = count_splits(units, steps, least=max(1, 32 // channel_blocks))
-    inputs, sums = (x, weight, *(call.tangents or (None, None))), call.saved.flatten(0, 2)
+    splits = count_splits(x.device, units, steps, least=max(1, 32 // channel_blocks))
+    sums = call.saved.flatten(0, 2)
     t_sums = workspace(x, *sums.shape) if dual else None
-    common = samples, before, after, Sizes(channels, taps, states, iterations), window, dual
-
-    def runner(kernel: object, *tensors: Tensor | None) -> Callable[..., None]:
-        def run(parts: Tensor, final: Tensor | None, first: int, last: int, splits: int) -> None:
-            arguments = *inputs, sums, t_sums, *tensors, parts, final, first, last, splits, steps, *common
-            start(kernel, units * splits, *arguments, **tile)
-
-        return run
-
+    common = dict[str, Any](
+        x=x, weight=weight, t_x=t_x, t_weight=t_weight, sums=sums, t_sums=t_sums, samples=samples, before=before,
+        after=after, SIZES=Sizes(channels, taps, states, len(iterations)), WINDOW=window, DUAL=dual, **tile, **UNFUSED,
+    )  # fmt: skip
     if call.order != BACKWARD:
         output = None if call.output is None else call.output.flatten(0, 1)
-        _iterate(runner(_route), sums if t_sums is None else t_sums, output, iterations, splits, back=False)
+        sweep = partial(_route, steps=steps, **common)
+        yield from _iterations(sweep, units, splits, iterations, sums if t_sums is None else t_sums, output=output)
     if call.order == FORWARD or all(each is None for each in call.input_grads):
         return
-    dx, d_weight = call.input_grads
+    dx, of_weight = call.input_grads[0], Parts(call.input_grads[1], tasks, shared=True)
     pulls, notes = workspace(x, len(sums), 1 + dual, states, channels), workspace(x, len(sums), 4, states)
-    with in_parts(d_weight, tasks, shared=True) as d_weight:
-        run = runner(_route_back, call.grad, pulls, pulls[:, 1] if dual else None, notes)
-        _iterate(run, pulls, d_weight, iterations, splits, back=True)
+    t_pulls = pulls[:, 1] if dual else None
+    sweep = partial(_route_back, grad=call.grad, pulls=pulls, t_pulls=t_pulls, notes=notes, steps=steps, **common)
+    yield from _iterations(sweep, units, splits, iterations[::-1], pulls, d_weight=of_weight.rows)
+    yield from of_weight.add()
     if dx is not None:
-        start(_input_grad, tasks * input_steps * channel_blocks, *inputs, notes, dx, input_steps, *common, **tile)
+        yield _input_grad(tasks * input_steps * channel_blocks, notes=notes, dx=dx, steps=input_steps, **common)

@@ -1,8 +1,11 @@
 """The kernels of `task_conv2d` with a ReLU and a pool applied to each block before it leaves the registers."""
 
+from collections.abc import Iterator
+
 from dcn_kernels.backends.call import Call
 from dcn_kernels.backends.triton import task_conv2d
+from dcn_kernels.backends.triton.passes import Pass
 
 
-def launch(call: Call) -> None:
-    task_conv2d.launch(call, pool=int(call.options[0]))
+def passes(call: Call) -> Iterator[Pass]:
+    return task_conv2d.passes(call, pool=int(call.options[0]))

@@ -5,6 +5,7 @@ Every derivative makes it again for the softshrink's mask. With the mask fixed t
 backward is the backward with each factor in turn replaced by its tangent.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import triton
@@ -12,13 +13,10 @@ import triton.language as tl
 
 from dcn_kernels.backends.call import DOUBLE_BACKWARD, Call
 from dcn_kernels.backends.triton.blocks import dot, fetch, load, peel, rectangle, span, store, wide
-from dcn_kernels.backends.triton.launching import blocks, count_splits, fit, in_parts, precision, start
-
-TILES = (
-    {"BLOCK_M": 16, "BLOCK_G": 32, "BLOCK_I": 16},
-    {"BLOCK_M": 64, "BLOCK_G": 64, "BLOCK_I": 16},
-    {"BLOCK_M": 64, "BLOCK_G": 64, "BLOCK_I": 32, "num_stages": 2},
-)
+from dcn_kernels.backends.triton.grids import blocks, count_splits, precision
+from dcn_kernels.backends.triton.parts import Parts
+from dcn_kernels.backends.triton.passes import Pass, kernel
+from dcn_kernels.backends.triton.tiles import fit
 
 
 class Sizes(NamedTuple):
@@ -81,23 +79,23 @@ def _scaled(tensor, t_tensor, index, offset, mask, share, t_share, DUAL: tl.cons
     return value.to(tensor[0].dtype.element_ty)
 
 
-@triton.jit(do_not_specialize=["positions"])
+@kernel(writes=["output", "d_hidden", "d_choice"], varying=["positions"])
 def _by_tile(
-    hidden, weight, bias, choice, t_hidden, t_weight, t_bias, t_choice, grad, lambd, positions,
+    program, hidden, weight, bias, choice, t_hidden, t_weight, t_bias, t_choice, grad, lambd, positions,
     output, d_hidden, d_choice,
     SIZES: tl.constexpr, DUAL: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_I: tl.constexpr,
 ):  # fmt: skip
     """For a block of one tile, over all heads: the output, and its parts of the gradients of hidden and choice."""
     matrix_blocks, group_blocks = tl.cdiv(SIZES.matrices, BLOCK_M), tl.cdiv(SIZES.groups, BLOCK_G)
-    block, feature_block = peel(tl.program_id(0), tl.cdiv(1 if d_hidden is None else SIZES.width, BLOCK_I))
+    block, feature_block = peel(program, tl.cdiv(1 if d_hidden is None else SIZES.width, BLOCK_I))
     band, group_block = peel(block, group_blocks)
     tile, matrix_block = peel(band, matrix_blocks)
     task, position = peel(tile, positions)
     matrix, group, feature = span(matrix_block, BLOCK_M), span(group_block, BLOCK_G), span(feature_block, BLOCK_I)
     offset, mask = _in_tile(position, matrix, SIZES.matrices, group, SIZES.groups)
     incoming = load(grad, task, offset, mask)
-    mixture, pulled = tl.zeros((BLOCK_M, BLOCK_G), tl.float32), tl.zeros((BLOCK_G, BLOCK_I), tl.float32)
+    mixture, pulled = tl.zeros((BLOCK_M, BLOCK_G), tl.float32), tl.zeros((BLOCK_I, BLOCK_G), tl.float32)
     for head in range(SIZES.heads):
         share = load(choice, task, wide(position) * SIZES.heads + head, True)
         t_share = load(t_choice, task, wide(position) * SIZES.heads + head, True)
@@ -111,27 +109,28 @@ def _by_tile(
             store(d_choice, block, head, feature_block == 0, tl.sum(incoming * (t_shrunk if DUAL else shrunk)))
         if d_hidden is not None:
             factor = _scaled(weight, t_weight, 0, *_in_weight(matrix, head, feature, SIZES), share, t_share, DUAL)
-            pulled = dot(tl.trans(tl.where(live, incoming, 0.0).to(factor.dtype)), factor, pulled, PRECISION)
+            pulled = dot(tl.trans(factor), tl.where(live, incoming, 0.0).to(factor.dtype), pulled, PRECISION)
     store(output, task, offset, mask & (feature_block == 0), mixture)
-    store(d_hidden, band, *rectangle(group, SIZES.groups, feature, SIZES.width), pulled)
+    group, feature = group[None, :], feature[:, None]
+    store(d_hidden, band, wide(group) * SIZES.width + feature, (group < SIZES.groups) & (feature < SIZES.width), pulled)
 
 
-@triton.jit(do_not_specialize=["positions", "splits", "steps"])
+@kernel(writes=["d_weight", "d_bias"], varying=["positions", "splits", "steps"])
 def _by_head(
-    hidden, weight, bias, choice, t_hidden, t_choice, grad, lambd, positions, d_weight, d_bias, splits, steps,
+    program, hidden, weight, bias, choice, t_hidden, t_choice, grad, lambd, positions, d_weight, d_bias, splits, steps,
     SIZES: tl.constexpr, DUAL: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_I: tl.constexpr,
+    BLOCK_M: tl.constexpr, STEP_G: tl.constexpr, BLOCK_I: tl.constexpr,
 ):  # fmt: skip
     """For a block of one head, over a share of the tiles: its parts of the gradients of weight and bias."""
-    program, feature_block = peel(tl.program_id(0), tl.cdiv(1 if d_weight is None else SIZES.width, BLOCK_I))
-    band, head = peel(program, SIZES.heads)
+    rest, feature_block = peel(program, tl.cdiv(1 if d_weight is None else SIZES.width, BLOCK_I))
+    band, head = peel(rest, SIZES.heads)
     split, matrix_block = peel(band, tl.cdiv(SIZES.matrices, BLOCK_M))
     matrix, feature = span(matrix_block, BLOCK_M), span(feature_block, BLOCK_I)
     pulled, summed = tl.zeros((BLOCK_M, BLOCK_I), tl.float32), tl.zeros((BLOCK_M,), tl.float32)
     for step in range(split, steps, splits):
-        tile, group_block = peel(step, tl.cdiv(SIZES.groups, BLOCK_G))
+        tile, group_block = peel(step, tl.cdiv(SIZES.groups, STEP_G))
         task, position = peel(tile, positions)
-        group = span(group_block, BLOCK_G)
+        group = span(group_block, STEP_G)
         share = load(choice, task, wide(position) * SIZES.heads + head, True)
         t_share = load(t_choice, task, wide(position) * SIZES.heads + head, True)
         _, _, live = _shrink(
@@ -149,31 +148,36 @@ def _by_head(
     store(d_bias, band, head, feature_block == 0, tl.sum(summed))
 
 
-def launch(call: Call) -> None:
-    hidden, weight, *_ = call.inputs
+def passes(call: Call) -> Iterator[Pass]:
+    hidden, weight, bias, choice = call.inputs
     assert hidden is not None
     assert weight is not None
     (tasks, positions, groups, width), (matrices, heads, _) = hidden.shape, weight.shape
-    tile = fit(TILES, BLOCK_M=matrices, BLOCK_G=groups, BLOCK_I=width)
+    tile = fit("decoder_mix", BLOCK_M=matrices, BLOCK_G=groups, BLOCK_I=width)
     matrix_blocks, group_blocks = blocks(matrices, tile["BLOCK_M"]), blocks(groups, tile["BLOCK_G"])
     feature_blocks, tiles = blocks(width, tile["BLOCK_I"]), tasks * positions
     d_hidden, d_weight, d_bias, d_choice = call.input_grads or (None,) * 4
     t_hidden, t_weight, t_bias, t_choice = call.tangents or (None,) * 4
-    common = call.grad, float(call.options[0]), positions
-    constants: Any = Sizes(matrices, groups, heads, width), call.order == DOUBLE_BACKWARD, precision(hidden)
+    common = dict[str, Any](
+        hidden=hidden, weight=weight, bias=bias, choice=choice,
+        t_hidden=t_hidden, t_weight=t_weight, t_bias=t_bias, t_choice=t_choice,
+        grad=call.grad, lambd=float(call.options[0]), positions=positions, SIZES=Sizes(matrices, groups, heads, width),
+        DUAL=call.order == DOUBLE_BACKWARD, PRECISION=precision(hidden), **tile,
+    )  # fmt: skip
 
     if call.output is not None or d_hidden is not None or d_choice is not None:
         programs = tiles * matrix_blocks * group_blocks * (1 if d_hidden is None else feature_blocks)
         d_hidden, d_choice = (None if each is None else each.flatten(0, 1) for each in (d_hidden, d_choice))
-        with (
-            in_parts(d_hidden, matrix_blocks) as d_hidden,
-            in_parts(d_choice, matrix_blocks * group_blocks) as d_choice,
-        ):
-            tangents, results = (t_hidden, t_weight, t_bias, t_choice), (call.output, d_hidden, d_choice)
-            start(_by_tile, programs, *call.inputs, *tangents, *common, *results, *constants, **tile)
+        of_hidden, of_choice = Parts(d_hidden, matrix_blocks), Parts(d_choice, matrix_blocks * group_blocks)
+        local = ("choice", "t_choice", "grad", "output", "d_hidden", "d_choice") if programs == tiles else ()
+        yield _by_tile(programs, local, output=call.output, d_hidden=of_hidden.rows, d_choice=of_choice.rows, **common)
+        yield from (*of_hidden.add(), *of_choice.add())
     if d_weight is not None or d_bias is not None:
-        programs, steps = matrix_blocks * heads * (1 if d_weight is None else feature_blocks), tiles * group_blocks
-        splits = count_splits(programs, steps, least=2)
-        with in_parts(d_weight, splits, True) as d_weight, in_parts(d_bias, splits * matrix_blocks, True) as d_bias:
-            arguments = *call.inputs, t_hidden, t_choice, *common, d_weight, d_bias, splits, steps
-            start(_by_head, splits * programs, *arguments, *constants, **tile)
+        programs = matrix_blocks * heads * (1 if d_weight is None else feature_blocks)
+        steps = tiles * blocks(groups, tile["STEP_G"])
+        splits = count_splits(hidden.device, programs, steps, least=2)
+        of_weight, of_bias = Parts(d_weight, splits, shared=True), Parts(d_bias, splits * matrix_blocks, shared=True)
+        yield _by_head(
+            splits * programs, d_weight=of_weight.rows, d_bias=of_bias.rows, splits=splits, steps=steps, **common
+        )
+        yield from (*of_weight.add(), *of_bias.add())

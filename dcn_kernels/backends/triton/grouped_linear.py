@@ -1,6 +1,7 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """One matrix product over the groups of all tasks. It is bilinear, so three contractions give every order."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import triton
@@ -8,9 +9,10 @@ import triton.language as tl
 
 from dcn_kernels.backends.call import FORWARD, Call
 from dcn_kernels.backends.triton.blocks import dot, fetch, peel, rectangle, span, store, wide
-from dcn_kernels.backends.triton.launching import blocks, count_splits, in_parts, precision, start
-
-TILES = ({"BLOCK_ROWS": 64, "BLOCK": 32},)
+from dcn_kernels.backends.triton.grids import blocks, count_splits, precision
+from dcn_kernels.backends.triton.parts import Parts
+from dcn_kernels.backends.triton.passes import Pass, kernel
+from dcn_kernels.backends.triton.tiles import fit
 
 
 class Sizes(NamedTuple):
@@ -57,15 +59,15 @@ def _add_product(
     return total
 
 
-@triton.jit(do_not_specialize=["rows", "task_rows"])
+@kernel(writes=["result"], varying=["rows", "task_rows"])
 def _multiply(
-    source, weight, other_source, other_weight, result, rows, task_rows,
+    program, source, weight, other_source, other_weight, result, rows, task_rows,
     SIZES: tl.constexpr, PRECISION: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ):  # fmt: skip
     """The op, or its transpose, summed over two pairs of operands."""
     COLUMNS: tl.constexpr = SIZES.inputs if TRANSPOSED else SIZES.matrices * SIZES.outputs
-    row_block, column_block = peel(tl.program_id(0), tl.cdiv(COLUMNS, BLOCK))
+    row_block, column_block = peel(program, tl.cdiv(COLUMNS, BLOCK))
     row, column = span(wide(row_block), BLOCK_ROWS), span(column_block, BLOCK)
     y = tl.zeros((BLOCK_ROWS, BLOCK), tl.float32)
     y = _add_product(y, source, weight, row, rows, task_rows, column, SIZES, TRANSPOSED, PRECISION, BLOCK)
@@ -73,14 +75,14 @@ def _multiply(
     store(result, *_side(row, rows, task_rows, column, SIZES, not TRANSPOSED), y)
 
 
-@triton.jit(do_not_specialize=["splits", "steps", "rows", "task_rows"])
+@kernel(writes=["parts"], varying=["splits", "steps", "rows", "task_rows"])
 def _weight_grad(
-    x, grad, parts, splits, steps, rows, task_rows,
+    program, x, grad, parts, splits, steps, rows, task_rows,
     SIZES: tl.constexpr, PRECISION: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     FEATURES: tl.constexpr = SIZES.matrices * SIZES.outputs
-    program, input_block = peel(tl.program_id(0), tl.cdiv(SIZES.inputs, BLOCK))
-    split, feature_block = peel(program, tl.cdiv(FEATURES, BLOCK))
+    rest, input_block = peel(program, tl.cdiv(SIZES.inputs, BLOCK))
+    split, feature_block = peel(rest, tl.cdiv(FEATURES, BLOCK))
     feature, column = span(feature_block, BLOCK), span(input_block, BLOCK)
     total = tl.zeros((BLOCK, BLOCK), tl.float32)
     for step in range(split, steps, splits):
@@ -90,26 +92,34 @@ def _weight_grad(
     store(parts, split, *rectangle(feature, FEATURES, column, SIZES.inputs), total)
 
 
-def launch(call: Call) -> None:
+def passes(call: Call) -> Iterator[Pass]:
     x, weight = call.inputs
     assert x is not None
     assert weight is not None
     (tasks, positions, groups, width), (matrices, outputs, _) = x.shape, weight.shape
-    tile, rows = TILES[0], tasks * positions * groups
+    tile, rows = fit("grouped_linear"), tasks * positions * groups
     steps = -(-rows // tile["BLOCK_ROWS"])
     input_blocks, output_blocks = blocks(width, tile["BLOCK"]), blocks(matrices * outputs, tile["BLOCK"])
-    common: Any = rows, positions * groups, Sizes(groups, width, matrices, outputs), precision(x)
-    dx, dweight = call.input_grads or (None, None)
+    sizes = Sizes(groups, width, matrices, outputs)
+    common = dict[str, Any](rows=rows, task_rows=positions * groups, SIZES=sizes, PRECISION=precision(x), **tile)
+    dx, d_weight = call.input_grads or (None, None)
     varied_x, varied_weight = call.tangents or call.inputs
 
     if call.output is not None:
-        pairs = (x, weight, None, None) if call.order == FORWARD else (varied_x, weight, x, varied_weight)
-        start(_multiply, steps * output_blocks, *pairs, call.output, *common, TRANSPOSED=False, **tile)
+        yield _multiply(
+            steps * output_blocks, source=varied_x, weight=weight, result=call.output, TRANSPOSED=False,
+            other_source=None if call.order == FORWARD else x, other_weight=varied_weight, **common,
+        )  # fmt: skip
     if dx is not None:
-        pair = call.grad, varied_weight
-        start(_multiply, steps * input_blocks, *pair, None, None, dx, *common, TRANSPOSED=True, **tile)
-    if dweight is not None:
+        yield _multiply(
+            steps * input_blocks, source=call.grad, weight=varied_weight, result=dx, TRANSPOSED=True,
+            other_source=None, other_weight=None, **common,
+        )  # fmt: skip
+    if d_weight is not None:
         programs = input_blocks * output_blocks
-        splits = count_splits(programs, steps)
-        with in_parts(dweight, splits, shared=True) as parts:
-            start(_weight_grad, splits * programs, varied_x, call.grad, parts, splits, steps, *common, **tile)
+        splits = count_splits(x.device, programs, steps)
+        parts = Parts(d_weight, splits, shared=True)
+        yield _weight_grad(
+            splits * programs, x=varied_x, grad=call.grad, parts=parts.rows, splits=splits, steps=steps, **common
+        )
+        yield from parts.add()

@@ -1,6 +1,7 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """Each task's convolution as an implicit matrix product. It is bilinear, so three contractions give every order."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import triton
@@ -9,7 +10,9 @@ import triton.language as tl
 from dcn_kernels.backends.call import FORWARD, NO_POOL, Call
 from dcn_kernels.backends.triton import pooling
 from dcn_kernels.backends.triton.blocks import dot, fetch, load, peel, span, store, wide
-from dcn_kernels.backends.triton.launching import blocks, count_splits, fit, in_parts, precision, start
+from dcn_kernels.backends.triton.grids import blocks, count_splits, precision
+from dcn_kernels.backends.triton.parts import Parts
+from dcn_kernels.backends.triton.passes import Pass, kernel
 from dcn_kernels.backends.triton.pooling import (
     activate,
     count_slots,
@@ -19,13 +22,8 @@ from dcn_kernels.backends.triton.pooling import (
     slot_place,
     weigh,
 )
+from dcn_kernels.backends.triton.tiles import fit
 from dcn_kernels.backends.triton.windows import Geometry, patches
-
-TILES = (
-    {"BLOCK_PIXELS": 64, "BLOCK_O": 16, "BLOCK_K": 32},
-    {"BLOCK_PIXELS": 64, "BLOCK_O": 64, "BLOCK_K": 16},
-    {"BLOCK_PIXELS": 64, "BLOCK_O": 64, "BLOCK_K": 32},
-)
 
 
 @triton.jit
@@ -55,16 +53,16 @@ def _add_convolution(
     return total
 
 
-@triton.jit(do_not_specialize=["steps", "samples"])
+@kernel(writes=["result"], varying=["steps", "samples"])
 def _convolve(
-    x, weight, bias, t_x, t_weight, t_bias, result, steps, samples, source_size, target_size,
+    program, x, weight, bias, t_x, t_weight, t_bias, result, steps, samples, source_size, target_size,
     SOURCES: tl.constexpr, TARGETS: tl.constexpr, WINDOW: tl.constexpr, POOL: tl.constexpr, PRECISION: tl.constexpr,
     DUAL: tl.constexpr, TRANSPOSED: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr, BLOCK_O: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """A block of the convolution, of its tangent or of its transpose. A pool comes with a ReLU before it."""
-    program, out_block = peel(tl.program_id(0), tl.cdiv(TARGETS, BLOCK_O))
-    task, block = peel(program, steps)
+    rest, out_block = peel(program, tl.cdiv(TARGETS, BLOCK_O))
+    task, block = peel(rest, steps)
     place = slot_place(span(block, BLOCK_PIXELS)[:, None], samples, target_size, POOL)
     out = span(out_block, BLOCK_O)[None, :]
     zero = tl.zeros((BLOCK_PIXELS, BLOCK_O), tl.float32)
@@ -89,19 +87,19 @@ def _convolve(
     store(result, task, pixel * TARGETS + out, exists & (out < TARGETS), values)
 
 
-@triton.jit(do_not_specialize=["splits", "steps", "samples"])
+@kernel(writes=["d_weight", "d_bias"], varying=["splits", "steps", "samples"])
 def _filter_grads(
-    x, weight, bias, grad, d_weight, d_bias, splits, steps, samples, source_size, target_size,
+    program, x, weight, bias, grad, d_weight, d_bias, splits, steps, samples, source_size, target_size,
     SOURCES: tl.constexpr, TARGETS: tl.constexpr, WINDOW: tl.constexpr, POOL: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr, BLOCK_O: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """A block of the gradients of weight and bias, over a share of a task's pixels. A pool's input is made again."""
     ENTRIES: tl.constexpr = 1 if d_weight is None else WINDOW.kernel_h * WINDOW.kernel_w * SOURCES
-    program, entry_block = peel(tl.program_id(0), tl.cdiv(ENTRIES, BLOCK_K))
-    part, out_block = peel(program, tl.cdiv(TARGETS, BLOCK_O))
+    rest, entry_block = peel(program, tl.cdiv(ENTRIES, BLOCK_K))
+    part, out_block = peel(rest, tl.cdiv(TARGETS, BLOCK_O))
     task, split = peel(part, splits)
     out, entry = span(out_block, BLOCK_O), span(entry_block, BLOCK_K)
-    pulled, summed = tl.zeros((BLOCK_O, BLOCK_K), tl.float32), tl.zeros((BLOCK_O,), tl.float32)
+    pulled, summed = tl.zeros((BLOCK_K, BLOCK_O), tl.float32), tl.zeros((BLOCK_O,), tl.float32)
     for block in range(split, steps, splits):
         slot = span(block, BLOCK_PIXELS)[:, None]
         place = slot_place(slot, samples, target_size, POOL)
@@ -118,12 +116,12 @@ def _filter_grads(
             summed += tl.sum(incoming.to(tl.float32), 0)
         if d_weight is not None:
             seen = patches(x, task, place, entry, source_size, SOURCES, WINDOW, False)
-            pulled = dot(tl.trans(incoming), seen, pulled, PRECISION)
-    store(d_weight, part, *_in_weight(entry[None, :], out[:, None], SOURCES, TARGETS, WINDOW, False), pulled)
+            pulled = dot(tl.trans(seen), incoming, pulled, PRECISION)
+    store(d_weight, part, *_in_weight(entry[:, None], out[None, :], SOURCES, TARGETS, WINDOW, False), pulled)
     store(d_bias, part, out, (out < TARGETS) & (entry_block == 0), summed)
 
 
-def launch(call: Call, pool: int = NO_POOL) -> None:
+def passes(call: Call, pool: int = NO_POOL) -> Iterator[Pass]:
     x, weight, bias = call.inputs
     assert x is not None
     assert weight is not None
@@ -132,25 +130,37 @@ def launch(call: Call, pool: int = NO_POOL) -> None:
     window, samples, before, after = geometry.flattened() if pool == NO_POOL else geometry
     tasks, outputs, channels = len(x), weight.shape[3], weight.shape[4]
     dx, d_weight, d_bias = call.input_grads or (None,) * 3
+    t_x, t_weight, t_bias = call.tangents or (None,) * 3
     varied_x, varied_weight, _ = call.tangents or call.inputs
 
-    def plan(sources: int, targets: int, source_size: Any, target_size: Any) -> tuple[Any, ...]:
-        tile = fit(TILES, BLOCK_O=targets, BLOCK_K=geometry.taps * sources)
-        steps = blocks(count_slots(samples, target_size, pool), tile["BLOCK_PIXELS"])
-        common = steps, samples, source_size, target_size, sources, targets, window, pool, multiply
-        entry_blocks = blocks(geometry.taps * sources, tile["BLOCK_K"])
-        return tile, steps, tasks * blocks(targets, tile["BLOCK_O"]), entry_blocks, common
+    def plan(sources: int, targets: int, source_size: Any, target_size: Any) -> tuple[int, dict[str, Any]]:
+        """The number of blocks of target channels in all tasks, and the arguments that give the sizes."""
+        slots = count_slots(samples, target_size, pool)
+        tile = fit("task_conv2d", BLOCK_PIXELS=slots, BLOCK_O=targets, BLOCK_K=geometry.taps * sources)
+        return tasks * blocks(targets, tile["BLOCK_O"]), dict(
+            steps=blocks(slots, tile["BLOCK_PIXELS"]), samples=samples,
+            source_size=source_size, target_size=target_size, SOURCES=sources, TARGETS=targets,
+            WINDOW=window, POOL=pool, PRECISION=multiply, **tile,
+        )  # fmt: skip
 
     if dx is not None:
-        tile, steps, programs, _, common = plan(outputs, channels, after, before)
-        start(_convolve, programs * steps, call.grad, varied_weight, *(None,) * 4, dx, *common, False, True, **tile)
-    tile, steps, programs, entry_blocks, common = plan(channels, outputs, before, after)
+        programs, sizes = plan(outputs, channels, after, before)
+        yield _convolve(
+            programs * sizes["steps"], x=call.grad, weight=varied_weight, bias=None,
+            t_x=None, t_weight=None, t_bias=None, result=dx, DUAL=False, TRANSPOSED=True, **sizes,
+        )  # fmt: skip
+    programs, sizes = plan(channels, outputs, before, after)
     if call.output is not None:
-        tensors = x, weight, bias, *(call.tangents or (None,) * 3), call.output
-        start(_convolve, programs * steps, *tensors, *common, call.order != FORWARD, False, **tile)
+        yield _convolve(
+            programs * sizes["steps"], x=x, weight=weight, bias=bias, t_x=t_x, t_weight=t_weight, t_bias=t_bias,
+            result=call.output, DUAL=call.order != FORWARD, TRANSPOSED=False, **sizes,
+        )  # fmt: skip
     if d_weight is not None or d_bias is not None:
-        programs *= 1 if d_weight is None else entry_blocks
-        splits = count_splits(programs, steps)
-        with in_parts(d_weight, splits) as d_weight, in_parts(d_bias, splits) as d_bias:
-            tensors = varied_x, weight, bias, call.grad, d_weight, d_bias
-            start(_filter_grads, programs * splits, *tensors, splits, *common, **tile)
+        programs *= 1 if d_weight is None else blocks(geometry.taps * channels, sizes["BLOCK_K"])
+        splits = count_splits(x.device, programs, sizes["steps"])
+        of_weight, of_bias = Parts(d_weight, splits), Parts(d_bias, splits)
+        yield _filter_grads(
+            programs * splits, x=varied_x, weight=weight, bias=bias, grad=call.grad,
+            d_weight=of_weight.rows, d_bias=of_bias.rows, splits=splits, **sizes,
+        )  # fmt: skip
+        yield from (*of_weight.add(), *of_bias.add())

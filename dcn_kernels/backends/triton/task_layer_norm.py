@@ -1,14 +1,18 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """With `u = (x - mean) * r`, one kernel works along the rows, and one down the columns for the weight and the bias."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import triton
 import triton.language as tl
 
 from dcn_kernels.backends.call import DOUBLE_BACKWARD, Call
 from dcn_kernels.backends.triton.blocks import load, peel, rectangle, span, store
-from dcn_kernels.backends.triton.launching import blocks, count_splits, in_parts, start, workspace
-
-TILES = ({"BLOCK_ROWS": 8, "BLOCK_D": 128},)
+from dcn_kernels.backends.triton.grids import blocks, count_splits, workspace
+from dcn_kernels.backends.triton.parts import Parts
+from dcn_kernels.backends.triton.passes import Pass, kernel
+from dcn_kernels.backends.triton.tiles import fit
 
 
 @triton.jit
@@ -29,12 +33,12 @@ def _gain(weight, t_weight, task, column, D: tl.constexpr):
     return gain, load(t_weight, task, column[None, :], column[None, :] < D)
 
 
-@triton.jit(do_not_specialize=["steps", "rows"])
+@kernel(writes=["output", "dx", "statistics"], varying=["steps", "rows"])
 def _normalise_rows(
-    x, weight, bias, t_x, t_weight, t_bias, grad, output, dx, statistics, steps, rows, eps,
+    program, x, weight, bias, t_x, t_weight, t_bias, grad, output, dx, statistics, steps, rows, eps,
     D: tl.constexpr, CENTRED: tl.constexpr, DUAL: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    task, block = peel(tl.program_id(0), steps)
+    task, block = peel(program, steps)
     row = span(block, BLOCK_ROWS)
     zero = tl.zeros((BLOCK_ROWS, 1), tl.float32)
     mean, t_mean, variance, covariance = zero, zero, zero, zero
@@ -87,12 +91,12 @@ def _normalise_rows(
             store(dx, task, offset, mask, r * du)
 
 
-@triton.jit(do_not_specialize=["splits", "steps", "rows"])
+@kernel(writes=["d_weight", "d_bias"], varying=["splits", "steps", "rows"])
 def _sum_columns(
-    x, t_x, grad, statistics, d_weight, d_bias, splits, steps, rows,
+    program, x, t_x, grad, statistics, d_weight, d_bias, splits, steps, rows,
     D: tl.constexpr, DUAL: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    part, column_block = peel(tl.program_id(0), tl.cdiv(D, BLOCK_D))
+    part, column_block = peel(program, tl.cdiv(D, BLOCK_D))
     task, split = peel(part, splits)
     column = span(column_block, BLOCK_D)
     plain = tl.zeros((BLOCK_ROWS, BLOCK_D), tl.float32)
@@ -110,19 +114,21 @@ def _sum_columns(
     store(d_bias, part, column, column < D, tl.sum(plain, 0))
 
 
-def launch(call: Call) -> None:
-    x, (eps, centred) = call.inputs[0], call.options
+def passes(call: Call) -> Iterator[Pass]:
+    (x, weight, bias), (eps, centred) = call.inputs, call.options
     assert x is not None
-    (tasks, rows, width), tile = x.shape, TILES[0]
-    tangents, (dx, d_weight, d_bias) = call.tangents or (None,) * 3, call.input_grads or (None,) * 3
-    constants = {"D": width, "DUAL": call.order == DOUBLE_BACKWARD, **tile}
+    (tasks, rows, width), tile = x.shape, fit("task_layer_norm")
+    (t_x, t_weight, t_bias), (dx, d_weight, d_bias) = call.tangents or (None,) * 3, call.input_grads or (None,) * 3
     steps = blocks(4 * rows, 4 * tile["BLOCK_ROWS"])
     statistics = None if d_weight is None and d_bias is None else workspace(x, tasks, rows, 4)
-    tensors = *call.inputs, *tangents, call.grad, call.output, dx, statistics
-    start(_normalise_rows, tasks * steps, *tensors, steps, rows, float(eps), CENTRED=int(centred), **constants)
+    common = dict[str, Any](
+        x=x, weight=weight, bias=bias, t_x=t_x, t_weight=t_weight, t_bias=t_bias, grad=call.grad, statistics=statistics,
+        steps=steps, rows=rows, D=width, DUAL=call.order == DOUBLE_BACKWARD, **tile,
+    )  # fmt: skip
+    yield _normalise_rows(tasks * steps, output=call.output, dx=dx, eps=float(eps), CENTRED=int(centred), **common)
     if statistics is not None:
         programs = tasks * blocks(width, tile["BLOCK_D"])
-        splits = count_splits(programs, steps)
-        with in_parts(d_weight, splits) as d_weight, in_parts(d_bias, splits) as d_bias:
-            tensors = x, tangents[0], call.grad, statistics, d_weight, d_bias
-            start(_sum_columns, programs * splits, *tensors, splits, steps, rows, **constants)
+        splits = count_splits(x.device, programs, steps)
+        of_weight, of_bias = Parts(d_weight, splits), Parts(d_bias, splits)
+        yield _sum_columns(programs * splits, d_weight=of_weight.rows, d_bias=of_bias.rows, splits=splits, **common)
+        yield from (*of_weight.add(), *of_bias.add())

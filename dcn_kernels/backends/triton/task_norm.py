@@ -7,19 +7,22 @@ With `u = (x - mean) * r` and `z = u * weight + bias`, the first three passes ea
     drift    the means of the tangent of x, and of its product with u
     sums     the sums of the gradient of z and of its product with u; then their tangents
 
-The last writes the results. When the tasks and channels fill the GPU, one launch makes all the passes. Otherwise
-programs share each task's pixels, and each pass is a launch whose parts are added before the next.
+The last writes the results. A unit is a task, or one of several groups of its samples that are normalised apart. If the
+units and channels do not fill the GPU, `splits` programs share a unit's pixels. Each leaves its part of those values,
+and each program of a later pass adds the parts up.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from dcn_kernels.backends.call import DOUBLE_BACKWARD, FORWARD, NO_POOL, Call
 from dcn_kernels.backends.triton.blocks import load, peel, span, store, wide
-from dcn_kernels.backends.triton.launching import blocks, count_splits, fit, in_parts, start, workspace
+from dcn_kernels.backends.triton.grids import blocks, count_splits, workspace
+from dcn_kernels.backends.triton.parts import sum_of_parts
+from dcn_kernels.backends.triton.passes import Pass, kernel
 from dcn_kernels.backends.triton.pooling import (
     activate,
     count_slots,
@@ -29,9 +32,18 @@ from dcn_kernels.backends.triton.pooling import (
     slot_place,
     weigh,
 )
+from dcn_kernels.backends.triton.tiles import fit
 from dcn_kernels.backends.triton.windows import ravel
 
-TILES = ({"BLOCK_PIXELS": 1024, "BLOCK_C": 1, "num_warps": 4}, {"BLOCK_PIXELS": 128, "BLOCK_C": 16, "num_warps": 8})
+_COUNTS = ["splits", "groups", "samples", "support"]
+
+
+class Norm(NamedTuple):
+    channels: int
+    activation: int
+    pool: int
+    dual: bool
+    is_split: bool
 
 
 @triton.jit
@@ -40,158 +52,219 @@ def _down(values):
 
 
 @triton.jit
-def _spread(x, task, origin, real, support, split, splits, CHANNELS: tl.constexpr, BLOCK: tl.constexpr):
-    """Differences are taken from the mean of pixels scattered by the golden ratio, so that nothing large cancels."""
-    scattered = wide(tl.arange(0, BLOCK)[:, None] * 40503 % 65536) * support // 65536
-    guess = _down(load(x, task, origin + scattered * CHANNELS, real & (scattered < support))) / BLOCK
-    first = tl.zeros((BLOCK, real.shape[1]), tl.float32)
-    second = first
-    for block in range(split, tl.cdiv(support, BLOCK), splits):
-        pixel = span(block, BLOCK)[:, None]
-        mask = real & (pixel < support)
-        difference = tl.where(mask, load(x, task, origin + wide(pixel) * CHANNELS, mask) - guess, 0.0)
-        first, second = first + difference, second + difference * difference
-    return tl.where(split == 0, guess, 0.0), _down(first), _down(second)
+def _locate(program, splits, groups, samples, size, NORM: tl.constexpr, BLOCK_C: tl.constexpr):
+    """A program's task, group and split; its channels and which exist; and their offsets in its unit's first pixel."""
+    rest, split = peel(program, splits)
+    unit, channel_block = peel(rest, tl.cdiv(NORM.channels, BLOCK_C))
+    task, group = peel(unit, groups)
+    channel = span(channel_block, BLOCK_C)[None, :]
+    origin = wide(group) * samples * size[0] * size[1] * NORM.channels + channel
+    return task, group, split, channel, channel < NORM.channels, origin
 
 
 @triton.jit
-def _drift(x, t_x, mean, r, task, origin, real, support, split, splits, CHANNELS: tl.constexpr, BLOCK: tl.constexpr):
-    first = tl.zeros((BLOCK, real.shape[1]), tl.float32)
+def _leave(parts, program, ROW: tl.constexpr, values):
+    """Writes one of the values that a pass reduces to. `parts` is `[programs, rows, BLOCK_C]`."""
+    store(parts, program, tl.arange(0, values.shape[1])[None, :] + ROW * values.shape[1], True, values)
+
+
+@triton.jit
+def _found(parts, program, splits, ROW: tl.constexpr, NORM: tl.constexpr, BLOCK_C: tl.constexpr):
+    """One of the values that an earlier pass reduced to. Zero if it was not made."""
+    column = span(ROW, BLOCK_C)[None, :]
+    if parts is not None and NORM.is_split:
+        value = sum_of_parts(parts, program - program % splits, splits, parts[1], column, column >= 0, 32)
+    else:
+        value = load(parts, program, column, True)
+    return value
+
+
+@triton.jit
+def _statistics(program, where, moments, spread, splits, support, eps, NORM: tl.constexpr, BLOCK_C: tl.constexpr):
+    """The mean, the variance and r."""
+    task, _, _, channel, real, _ = where
+    if spread is None:
+        mean, variance = load(moments, task, channel, real), load(moments, task, NORM.channels + channel, real)
+    else:
+        error = _found(spread, program, splits, 1, NORM, BLOCK_C)
+        mean = _found(spread, program, splits, 0, NORM, BLOCK_C) + error
+        variance = _found(spread, program, splits, 2, NORM, BLOCK_C) - error * error
+        variance = tl.where(variance < 0, 0.0, variance)
+    return mean, variance, tl.where(support > 0, 1 / tl.sqrt(variance + eps), 1.0)
+
+
+@triton.jit
+def _by_channel(program, where, affine, drift, splits, NORM: tl.constexpr, BLOCK_C: tl.constexpr):
+    """The weight, the bias and their tangents; then the tangent of the mean, and the stretch of u."""
+    task, group, _, channel, real, _ = where
+    own = wide(group) * NORM.channels + channel
+    gain, shift = load(affine[0], task, own, real), load(affine[1], task, own, real)
+    t_gain, t_shift = load(affine[2], task, own, real), load(affine[3], task, own, real)
+    t_mean, stretch = _found(drift, program, splits, 0, NORM, BLOCK_C), _found(drift, program, splits, 1, NORM, BLOCK_C)
+    return gain, shift, t_gain, t_shift, t_mean, stretch
+
+
+@triton.jit
+def _activated(x, t_x, where, pixel, exists, mean, r, by_channel, NORM: tl.constexpr):
+    """For some pixels: u and its tangent; the activation of z, its slope and its curvature; and the tangent of z."""
+    task, _, _, _, real, origin = where
+    gain, shift, t_gain, t_shift, t_mean, stretch = by_channel
+    offset, mask = origin + pixel * NORM.channels, exists & real
+    u = (load(x, task, offset, mask) - mean) * r
+    t_u = (load(t_x, task, offset, mask) - t_mean - u * stretch) * r
+    y, slope, curvature = activate(u * gain + shift, NORM.activation)
+    return u, t_u, y, slope, curvature, t_u * gain + u * t_gain + t_shift
+
+
+@triton.jit
+def _incoming(grad, where, slot, samples, size, y, exists, NORM: tl.constexpr):
+    """The gradient of the activation y, from that of its pool."""
+    task, _, _, _, real, origin = where
+    target, counts = pooled_pixel(slot, samples, size, NORM.pool)
+    return weigh(load(grad, task, origin + target * NORM.channels, counts & real), y, exists, NORM.pool)
+
+
+@kernel(writes=["spread"], varying=_COUNTS)
+def _spread(
+    program, x, spread, splits, groups, samples, support, size,
+    NORM: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_C: tl.constexpr,
+):  # fmt: skip
+    """Differences are taken from the mean of pixels scattered by the golden ratio, so that nothing large cancels."""
+    task, _, split, _, real, origin = _locate(program, splits, groups, samples, size, NORM, BLOCK_C)
+    scattered = wide(tl.arange(0, BLOCK_PIXELS)[:, None] * 40503 % 65536) * support // 65536
+    guess = _down(load(x, task, origin + scattered * NORM.channels, real & (scattered < support))) / BLOCK_PIXELS
+    first = tl.zeros((BLOCK_PIXELS, BLOCK_C), tl.float32)
     second = first
-    for block in range(split, tl.cdiv(support, BLOCK), splits):
-        pixel = span(block, BLOCK)[:, None]
-        offset, mask = origin + wide(pixel) * CHANNELS, real & (pixel < support)
+    for block in range(split, tl.cdiv(support, BLOCK_PIXELS), splits):
+        pixel = span(block, BLOCK_PIXELS)[:, None]
+        mask = real & (pixel < support)
+        difference = tl.where(mask, load(x, task, origin + wide(pixel) * NORM.channels, mask) - guess, 0.0)
+        first, second = first + difference, second + difference * difference
+    share = 1.0 / tl.maximum(support, 1)
+    _leave(spread, program, 0, tl.where(split == 0, guess, 0.0))
+    _leave(spread, program, 1, _down(first) * share)
+    _leave(spread, program, 2, _down(second) * share)
+
+
+@kernel(writes=["drift"], varying=_COUNTS)
+def _drift(
+    program, x, t_x, moments, spread, drift, splits, groups, samples, support, size, eps,
+    NORM: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_C: tl.constexpr,
+):  # fmt: skip
+    where = _locate(program, splits, groups, samples, size, NORM, BLOCK_C)
+    task, _, split, _, real, origin = where
+    mean, _variance, r = _statistics(program, where, moments, spread, splits, support, eps, NORM, BLOCK_C)
+    first = tl.zeros((BLOCK_PIXELS, BLOCK_C), tl.float32)
+    second = first
+    for block in range(split, tl.cdiv(support, BLOCK_PIXELS), splits):
+        pixel = span(block, BLOCK_PIXELS)[:, None]
+        offset, mask = origin + wide(pixel) * NORM.channels, real & (pixel < support)
         tangent = load(t_x, task, offset, mask)
         first, second = first + tangent, second + tangent * ((load(x, task, offset, mask) - mean) * r)
-    return _down(first), _down(second)
+    _leave(drift, program, 0, _down(first) / support)
+    _leave(drift, program, 1, _down(second) / support)
 
 
-@triton.jit(do_not_specialize=["splits", "steps", "groups", "samples", "support"])
-def _normalise(
-    x, weight, bias, t_x, t_weight, t_bias, grad, moments, spread, drift, sums, new_spread, new_drift, new_sums,
-    output, dx, d_weight, d_bias, splits, steps, groups, samples, support, size, eps,
-    CHANNELS: tl.constexpr, ACTIVATION: tl.constexpr, POOL: tl.constexpr, DUAL: tl.constexpr,
-    BLOCK_PIXELS: tl.constexpr, BLOCK_C: tl.constexpr,
+@kernel(writes=["sums"], varying=[*_COUNTS, "steps"])
+def _sums(
+    program, x, weight, bias, t_x, t_weight, t_bias, grad, moments, spread, drift, sums,
+    splits, steps, groups, samples, support, size, eps,
+    NORM: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
-    """Make each pass whose results have somewhere to go. A task may hold several groups that are normalised apart."""
-    part, channel_block = peel(tl.program_id(0), tl.cdiv(CHANNELS, BLOCK_C))
-    unit, split = peel(part, splits)
-    task, group = peel(unit, groups)
-    channel = span(channel_block, BLOCK_C)[None, :]
-    real = channel < CHANNELS
-    origin = wide(group) * samples * size[0] * size[1] * CHANNELS + channel
-    share = 1.0 / tl.maximum(support, 1)
-
-    if new_spread is not None:
-        guess, first, second = _spread(x, task, origin, real, support, split, splits, CHANNELS, BLOCK_PIXELS)
-        store(new_spread, part, channel, real, guess)
-        store(new_spread, part, CHANNELS + channel, real, first * share)
-        store(new_spread, part, 2 * CHANNELS + channel, real, second * share)
-        tl.debug_barrier()
-    if spread is None:
-        mean, variance = load(moments, unit, channel, real), load(moments, unit, CHANNELS + channel, real)
-    else:
-        error = load(spread, unit, CHANNELS + channel, real)
-        mean = load(spread, unit, channel, real) + error
-        variance = load(spread, unit, 2 * CHANNELS + channel, real) - error * error
-        variance = tl.where(variance < 0, 0.0, variance)
-        store(moments, unit, channel, real & (split == 0), mean)
-        store(moments, unit, CHANNELS + channel, real & (split == 0), variance)
-    r = tl.where(support > 0, 1 / tl.sqrt(variance + eps), 1.0)
-
-    if new_drift is not None:
-        first, second = _drift(x, t_x, mean, r, task, origin, real, support, split, splits, CHANNELS, BLOCK_PIXELS)
-        store(new_drift, part, channel, real, first * share)
-        store(new_drift, part, CHANNELS + channel, real, second * share)
-        tl.debug_barrier()
-    t_mean, stretch = load(drift, unit, channel, real), load(drift, unit, CHANNELS + channel, real)
-    own = wide(group) * CHANNELS + channel
-    gain, t_gain = load(weight, task, own, real), load(t_weight, task, own, real)
-    shift, t_shift = load(bias, task, own, real), load(t_bias, task, own, real)
-
-    for last in tl.static_range(2):
-        if (output is not None or dx is not None) if last else new_sums is not None:
-            if last:
-                plain, aligned = load(sums, unit, channel, real), load(sums, unit, CHANNELS + channel, real)
-                if DUAL:
-                    t_plain = load(sums, unit, 2 * CHANNELS + channel, real)
-                    t_aligned = load(sums, unit, 3 * CHANNELS + channel, real)
-            else:
-                zero = tl.zeros((BLOCK_PIXELS, BLOCK_C), tl.float32)
-                total, product, t_total, t_product = zero, zero, zero, zero
-            for block in range(split, steps, splits):
-                slot = span(block, BLOCK_PIXELS)[:, None]
-                sample, row, column, exists = slot_place(slot, samples, size, POOL)
-                pixel = ravel(sample, row, column, size)
-                offset, mask = origin + pixel * CHANNELS, exists & real
-                u = (load(x, task, offset, mask) - mean) * r
-                t_u = (load(t_x, task, offset, mask) - t_mean - u * stretch) * r
-                y, slope, curvature = activate(u * gain + shift, ACTIVATION)
-                t_z = t_u * gain + u * t_gain + t_shift
-                if last and output is not None:
-                    cell, kept = pooled_pixel(first_slots(block, BLOCK_PIXELS, POOL), samples, size, POOL)
-                    pooled = pool(slope * t_z if DUAL else y, y, exists, POOL)
-                    store(output, task, origin + cell * CHANNELS, kept & real, pooled)
-                if not last or dx is not None:
-                    target, counts = pooled_pixel(slot, samples, size, POOL)
-                    incoming = weigh(load(grad, task, origin + target * CHANNELS, counts & real), y, exists, POOL)
-                    dz, t_dz = incoming * slope, incoming * curvature * t_z
-                    if last:
-                        coupled = tl.where(pixel < support, share, 0.0)
-                        du = dz - coupled * (plain + u * aligned)
-                        if DUAL:
-                            t_du = t_dz - coupled * (t_plain + t_u * aligned + u * t_aligned)
-                            store(dx, task, offset, mask, r * ((t_gain - gain * r * stretch) * du + gain * t_du))
-                        else:
-                            store(dx, task, offset, mask, r * gain * du)
-                    else:
-                        total, product = total + dz, product + dz * u
-                        if DUAL:
-                            t_total, t_product = t_total + t_dz, t_product + t_dz * u + dz * t_u
-            if not last:
-                store(new_sums, part, channel, real, _down(total))
-                store(new_sums, part, CHANNELS + channel, real, _down(product))
-                if DUAL:
-                    store(new_sums, part, 2 * CHANNELS + channel, real, _down(t_total))
-                    store(new_sums, part, 3 * CHANNELS + channel, real, _down(t_product))
-                tl.debug_barrier()
-
-    wanted = (2 * CHANNELS if DUAL else 0) + channel
-    store(d_bias, task, own, real & (split == 0), load(sums, unit, wanted, real))
-    store(d_weight, task, own, real & (split == 0), load(sums, unit, CHANNELS + wanted, real))
+    where = _locate(program, splits, groups, samples, size, NORM, BLOCK_C)
+    mean, _variance, r = _statistics(program, where, moments, spread, splits, support, eps, NORM, BLOCK_C)
+    by_channel = _by_channel(program, where, (weight, bias, t_weight, t_bias), drift, splits, NORM, BLOCK_C)
+    plain = tl.zeros((BLOCK_PIXELS, BLOCK_C), tl.float32)
+    aligned, t_plain, t_aligned = plain, plain, plain
+    for block in range(where[2], steps, splits):
+        slot = span(block, BLOCK_PIXELS)[:, None]
+        sample, row, column, exists = slot_place(slot, samples, size, NORM.pool)
+        pixel = ravel(sample, row, column, size)
+        u, t_u, y, slope, curvature, t_z = _activated(x, t_x, where, pixel, exists, mean, r, by_channel, NORM)
+        incoming = _incoming(grad, where, slot, samples, size, y, exists, NORM)
+        dz, t_dz = incoming * slope, incoming * curvature * t_z
+        plain, aligned = plain + dz, aligned + dz * u
+        if NORM.dual:
+            t_plain, t_aligned = t_plain + t_dz, t_aligned + t_dz * u + dz * t_u
+    _leave(sums, program, 0, _down(plain))
+    _leave(sums, program, 1, _down(aligned))
+    if NORM.dual:
+        _leave(sums, program, 2, _down(t_plain))
+        _leave(sums, program, 3, _down(t_aligned))
 
 
-def launch(call: Call, groups: int = 1) -> None:
-    """Run `call`, whose x may have its samples in `groups`. With no saved moments, every order finds them again."""
-    x, (supporting, eps, activation, pooling) = call.inputs[0], call.options
+@kernel(writes=["new_moments", "output", "dx", "d_weight", "d_bias"], varying=[*_COUNTS, "steps"])
+def _normalise(
+    program, x, weight, bias, t_x, t_weight, t_bias, grad, moments, spread, drift, sums,
+    new_moments, output, dx, d_weight, d_bias, splits, steps, groups, samples, support, size, eps,
+    NORM: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_C: tl.constexpr,
+):  # fmt: skip
+    where = _locate(program, splits, groups, samples, size, NORM, BLOCK_C)
+    task, group, split, channel, real, origin = where
+    mean, variance, r = _statistics(program, where, moments, spread, splits, support, eps, NORM, BLOCK_C)
+    by_channel = _by_channel(program, where, (weight, bias, t_weight, t_bias), drift, splits, NORM, BLOCK_C)
+    gain, t_gain, stretch = by_channel[0], by_channel[2], by_channel[5]
+    plain, aligned = _found(sums, program, splits, 0, NORM, BLOCK_C), _found(sums, program, splits, 1, NORM, BLOCK_C)
+    if NORM.dual:
+        t_plain = _found(sums, program, splits, 2, NORM, BLOCK_C)
+        t_aligned = _found(sums, program, splits, 3, NORM, BLOCK_C)
+    own, once = wide(group) * NORM.channels + channel, real & (split == 0)
+    store(new_moments, task, channel, once, mean)
+    store(new_moments, task, NORM.channels + channel, once, variance)
+    store(d_bias, task, own, once, t_plain if NORM.dual else plain)
+    store(d_weight, task, own, once, t_aligned if NORM.dual else aligned)
+    if output is not None or dx is not None:
+        for block in range(split, steps, splits):
+            slot = span(block, BLOCK_PIXELS)[:, None]
+            sample, row, column, exists = slot_place(slot, samples, size, NORM.pool)
+            pixel = ravel(sample, row, column, size)
+            u, t_u, y, slope, curvature, t_z = _activated(x, t_x, where, pixel, exists, mean, r, by_channel, NORM)
+            if output is not None:
+                cell, kept = pooled_pixel(first_slots(block, BLOCK_PIXELS, NORM.pool), samples, size, NORM.pool)
+                pooled = pool(slope * t_z if NORM.dual else y, y, exists, NORM.pool)
+                store(output, task, origin + cell * NORM.channels, kept & real, pooled)
+            if dx is not None:
+                incoming = _incoming(grad, where, slot, samples, size, y, exists, NORM)
+                coupled = tl.where(pixel < support, 1.0 / tl.maximum(support, 1), 0.0)
+                du = incoming * slope - coupled * (plain + u * aligned)
+                if NORM.dual:
+                    t_du = incoming * curvature * t_z - coupled * (t_plain + t_u * aligned + u * t_aligned)
+                    result = r * ((t_gain - gain * r * stretch) * du + gain * t_du)
+                else:
+                    result = r * gain * du
+                store(dx, task, origin + pixel * NORM.channels, exists & real, result)
+
+
+def passes(call: Call, groups: int = 1) -> Iterator[Pass]:
+    """x may have its samples in `groups`, and then has no saved moments: every order finds them again."""
+    (x, weight, bias), (supporting, eps, activation, pooling) = call.inputs, call.options
     assert x is not None
+    (t_x, t_weight, t_bias), (dx, d_weight, d_bias) = call.tangents or (None,) * 3, call.input_grads or (None,) * 3
     tasks, samples, height, width, channels = x.shape
     samples, support, size = samples // groups, int(supporting) * height * width, (height, width)
     if pooling == NO_POOL:
         samples, size = samples * height * width, (1, 1)
-    dual, tile = call.order == DOUBLE_BACKWARD, fit(TILES, BLOCK_C=channels)
+    dual, tile = call.order == DOUBLE_BACKWARD, fit("task_norm", BLOCK_C=channels)
     steps = blocks(count_slots(samples, size, int(pooling)), tile["BLOCK_PIXELS"])
     programs = tasks * groups * blocks(channels, tile["BLOCK_C"])
-    splits = count_splits(programs, steps)
-    tangents, results = call.tangents or (None,) * 3, (call.output, *(call.input_grads or (None,) * 3))
-    passes = (
-        (3, call.order == FORWARD or call.saved is None),
-        (2, tangents[0] is not None and support > 0),
-        (4 if dual else 2, any(each is not None for each in results[1:])),
-    )
-    found = [workspace(x, tasks * groups, rows, channels) if needed else None for rows, needed in passes]
-
-    def run(known: list[Tensor | None], new: list[Tensor | None], results: Any) -> None:
-        tensors = *call.inputs, *tangents, call.grad, call.saved, *known, *new, *results
-        numbers = splits, steps, groups, samples, support, size, float(eps), channels, activation, pooling, dual
-        start(_normalise, programs * splits, *tensors, *numbers, **tile)
-
-    if splits == 1:
-        run(found, found, results)
-        return
-    nothing: list[Tensor | None] = [None] * 3
-    for index, result in enumerate(found):
-        if result is not None:
-            with in_parts(result, splits) as parts:
-                run(found[:index] + nothing[index:], [*nothing[:index], parts, *nothing[index + 1 :]], (None,) * 4)
-    run(found, nothing, results)
+    splits = count_splits(x.device, programs, steps)
+    programs *= splits
+    moments, new_moments = (None, call.saved) if call.order == FORWARD else (call.saved, None)
+    arguments = dict[str, Any](
+        x=x, weight=weight, bias=bias, t_x=t_x, t_weight=t_weight, t_bias=t_bias, grad=call.grad, moments=moments,
+        spread=None, drift=None, sums=None, splits=splits, steps=steps, groups=groups, samples=samples, support=support,
+        size=size, eps=float(eps), NORM=Norm(channels, int(activation), int(pooling), dual, splits > 1), **tile,
+    )  # fmt: skip
+    local = ["spread", "drift", "sums"] if splits == 1 else []
+    local += ["x", "t_x", "grad", "output", "dx"] if programs == tasks * groups else []
+    if moments is None:
+        arguments["spread"] = workspace(x, programs, 3, tile["BLOCK_C"])
+        yield _spread(programs, local, **arguments)
+    if t_x is not None and support > 0:
+        arguments["drift"] = workspace(x, programs, 2, tile["BLOCK_C"])
+        yield _drift(programs, local, **arguments)
+    if dx is not None or d_weight is not None or d_bias is not None:
+        arguments["sums"] = workspace(x, programs, 4 if dual else 2, tile["BLOCK_C"])
+        yield _sums(programs, local, **arguments)
+    results = {"new_moments": new_moments, "output": call.output, "dx": dx, "d_weight": d_weight, "d_bias": d_bias}
+    yield _normalise(programs, local, **results, **arguments)

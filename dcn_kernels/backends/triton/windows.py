@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dcn_kernels.backends.triton.blocks import fetch, peel, wide
-from dcn_kernels.backends.triton.launching import check_axis
+from dcn_kernels.backends.triton.grids import check_axis
 
 
 class Window(NamedTuple):

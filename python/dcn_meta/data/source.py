@@ -18,7 +18,8 @@ from .episodes import Device, Episodes, send
 from .preprocess import Preprocess
 
 SPLITS = ("train", "val", "test")
-_BLOCK_VALUES = 2**18
+_BLOCK_VALUES = 2**18  # what a CPU keeps in cache
+_DEVICE_BLOCK_VALUES = 2**24  # on a GPU, a draw costs its launches whatever its size
 _BLOCK_BATCHES = 128
 
 
@@ -93,7 +94,8 @@ class Source(ABC):
         stride = count if stride is None else stride
         check_count("stride", stride, 1)
         values = count * self.ways * (self.shots + self.queries) * math.prod(self.input_shape)
-        batches = max(1, min(_BLOCK_BATCHES, _BLOCK_VALUES // values))
+        block_values = _BLOCK_VALUES if self._home.type == "cpu" else _DEVICE_BLOCK_VALUES
+        batches = max(1, min(_BLOCK_BATCHES, block_values // values))
         index = (first + stride * torch.arange(batches, device=first.device)[:, None]).flatten()
         blocks = (self.at(index + offset) for offset in itertools.count(0, batches * stride))
         return itertools.chain.from_iterable(_batches(block, count) for block in blocks)

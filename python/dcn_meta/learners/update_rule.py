@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from dcn_kernels import backends
 from dcn_meta.learners.optimizers import Memory, Optimizer
 
 Rates = Literal["fixed", "learned", "log"]
@@ -129,6 +130,8 @@ class UpdateRule(nn.Module):
 def _step(value: Tensor, direction: Tensor, step: Tensor | float, keep: Tensor | float) -> Tensor:
     if isinstance(keep, Tensor) or keep != 1:
         value = value * keep
-    return (
-        torch.addcmul(value, direction, step) if isinstance(step, Tensor) else torch.add(value, direction, alpha=step)
-    )
+    if not isinstance(step, Tensor):
+        return torch.add(value, direction, alpha=step)
+    if step.requires_grad and backends.choose(value) == "triton":  # with their derivatives, these are fewer launches
+        return value + direction * step
+    return torch.addcmul(value, direction, step)

@@ -13,6 +13,7 @@ from dcn_meta.data import Episodes, Source
 from dcn_meta.data.pool import ClassSource
 from dcn_meta.learners import Learner
 from dcn_meta.learners.on_features import OnFeatures
+from dcn_meta.training.merged import Merged
 from dcn_meta.training.optimizer import FlatAdam, Layout
 from dcn_meta.training.seeds import seed_torch
 from dcn_meta.training.settings import FitSettings
@@ -42,6 +43,7 @@ class OuterStep:
         ]
         self._is_whole = len(parts) == 1
         wrap = dk.capture if settings.capture else lambda function: function
+        self._evaluate = Merged(self._loss_and_gradients, learner) if settings.capture else self._loss_and_gradients
         if self._is_whole:
             self._whole = wrap(self._differentiate_and_update)
             return
@@ -85,13 +87,17 @@ class OuterStep:
             return *next(stream).tensors(), self._source.classes(first, len(part))
         return next(stream).tensors()
 
-    def _differentiate(self, *batch: Tensor) -> Tensor:
+    def _loss_and_gradients(self, *batch: Tensor) -> list[Tensor]:
         enabled = self._settings.bfloat16
         with torch.autocast(self._world.device.type, torch.bfloat16, enabled=enabled, cache_enabled=False):
             loss = self._learner.meta_loss(*batch)
         gradients = torch.autograd.grad(loss, self.optimizer.parameters, materialize_grads=True)
-        _copy(self._gradients, [gradient.to_dense() if gradient.is_sparse else gradient for gradient in gradients])
-        return loss.detach()
+        return [loss.detach(), *(gradient.to_dense() if gradient.is_sparse else gradient for gradient in gradients)]
+
+    def _differentiate(self, *batch: Tensor) -> Tensor:
+        loss, *gradients = self._evaluate(*batch)
+        _copy(self._gradients, gradients)
+        return loss
 
     def _differentiate_and_update(self, *batch: Tensor) -> Tensor:
         loss = self._differentiate(*batch)

@@ -7,8 +7,9 @@ import sys
 
 import pytest
 
+from scripts.count_launches import count
 from support.triton_cases import IMAGES, MODELS
-from support.triton_compiler import launches_of, never_launched, precisions
+from support.triton_compiler import launches_of, never_launched, obstacles_to_a_graph, precisions, resources_of_a_step
 
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm_80 has 163 KiB, but sm_86 and sm_89 get the same code with less
 CASES = (*MODELS, *IMAGES)
@@ -39,10 +40,32 @@ def test_compiles(compiler, name, precision, capability):
     launches = compiler(launches_of, name, precision, capability)
     assert launches
     for launch in launches:
-        assert launch.shared <= SHARED_MEMORY[capability], launch.kernel
-        assert not re.search(r"\b(atom|red)\.", launch.ptx), f"{launch.kernel} is not deterministic"
-        multiplies = name.startswith(PRODUCTS) and launch.kernel != "_add_parts"
+        assert launch.shared <= SHARED_MEMORY[capability], launch.name
+        assert not re.search(r"\b(atom|red)\.", launch.ptx), f"{launch.name} is not deterministic"
+        multiplies = name.startswith(PRODUCTS) and any(kernel != "_add_parts" for _, kernel, _ in launch.passes)
         assert bool(re.search(r"mma(\.sync|_async)", launch.ptx)) == (multiplies and precision != "ieee")
+
+
+@pytest.fixture
+def folder(request, name):
+    return str(request.getfixturevalue("shared") / "data" / "omniglot") if name == "omniglot" else None
+
+
+@pytest.mark.parametrize(("name", "launches", "operators"), [("omniglot", 91, 261), ("sinusoid", 318, 333)])
+def test_a_default_step_keeps_to_its_launches_and_operators(compiler, folder, name, launches, operators):
+    found = compiler(count, name, folder)
+    assert 0 < found["launches"] <= launches
+    assert 0 < found["operators"] + found["operators in the sampler"] <= operators
+    assert compiler(obstacles_to_a_graph, name, folder) == ([None, None], set())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("merged", [True, False], ids=["merged", "apart"])
+@pytest.mark.parametrize("name", ["omniglot", "sinusoid"])
+def test_no_kernel_of_a_default_step_spills_registers(compiler, folder, name, merged):
+    kernels = compiler(resources_of_a_step, name, folder, merged)
+    assert kernels
+    assert [(kernel, stack) for kernel, _, stack in kernels if stack] == []
 
 
 def test_tf32_follows_each_of_torchs_switches(compiler):

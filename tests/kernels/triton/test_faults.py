@@ -1,5 +1,6 @@
 """What goes wrong with kernels besides their formulas. On the GPU, or else in the interpreter."""
 
+import importlib
 import itertools
 from functools import partial
 from unittest import mock
@@ -178,16 +179,15 @@ def test_too_many_pixels_in_a_task_are_refused():
 
 
 def test_every_launch_is_under_a_device_guard():
-    backend, guard, active = dk.backends.fused("triton"), mock.MagicMock(), []
-    entered = guard.return_value
-
-    def launcher(_):
-        return lambda call: active.append(entered.__enter__.call_count - entered.__exit__.call_count)
-
+    joining, guard, active = importlib.import_module("dcn_kernels.backends.triton.joining"), mock.MagicMock(), []
+    entered, kernel = guard.return_value, mock.MagicMock()
+    kernel.__getitem__.return_value = lambda *_: active.append(
+        entered.__enter__.call_count - entered.__exit__.call_count
+    )
     state = torch.rand(2, 2, device=DEVICE)
     with (
         mock.patch("torch.cuda.device_of", guard),
-        mock.patch.object(backend, "_launcher", launcher),
+        mock.patch.object(joining, "_joined", return_value=kernel),
         dk.use_backend("triton"),
     ):
         dk.firing_strengths(state)

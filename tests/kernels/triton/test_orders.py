@@ -1,6 +1,5 @@
 """Every kernel against the reference in all three orders: on the GPU, or else in the interpreter."""
 
-import importlib
 import random
 from functools import partial
 from unittest import mock
@@ -9,6 +8,7 @@ import pytest
 import torch
 
 import dcn_kernels as dk
+from dcn_kernels.backends.triton.tiles import TILES
 from support.devices import DEVICE, GPU
 from support.ops import AWKWARD, FUNCTIONS, MAKERS, SMALL, Case, assert_agree, make_case
 from support.triton_cases import (
@@ -62,9 +62,8 @@ def test_several_blocks_on_every_axis(name):
 def test_every_tile(name):
     torch.manual_seed(0)
     case = route_case((1, 3, 5, 3, 2), 2, 1) if name == "capsule_route" else make_case(name, 0, SMALL)
-    module = importlib.import_module(f"dcn_kernels.backends.triton.{name}")
-    for tile in module.TILES:
-        with mock.patch.object(module, "TILES", (tile,)):
+    for tile in TILES[name]:
+        with mock.patch.dict(TILES, {name: (tile,)}):
             compare(case)
 
 

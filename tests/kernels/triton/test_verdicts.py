@@ -48,14 +48,16 @@ def meta_gradient(backend):
 @pytest.mark.parametrize("fault", ["wrong", "raises"])
 def test_a_faulty_kernel_warns_once_and_the_reference_stands_in(fault):
     module = importlib.import_module("dcn_kernels.backends.triton.task_layer_norm")
-    start = module.start
+    passes = module.passes
 
-    def faulty(kernel, *arguments, **constants):
+    def faulty(call):
         if fault == "raises":
             raise RuntimeError("ptxas failed")
-        start(kernel, *arguments, **constants | {"DUAL": False})  # only the double backward is affected
+        for each in passes(call):
+            each.arguments["DUAL"] = False  # only the double backward is affected
+            yield each
 
-    with new_machine(), mock.patch.object(module, "start", faulty), warnings.catch_warnings(record=True) as warned:
+    with new_machine(), mock.patch.object(module, "passes", faulty), warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         torch.testing.assert_close(meta_gradient("triton"), meta_gradient("reference"), rtol=1e-3, atol=1e-5)
         (message,) = (str(each.message) for each in warned if each.category is verdicts.KernelWarning)

@@ -3,12 +3,16 @@ import statistics
 
 import pytest
 import torch
+from torch import nn
 
 import dcn_meta
-from dcn_meta.data import Sinusoid, Synthetic
+from dcn_kernels.graphs.capture import Captured
+from dcn_meta.data import ClassArrays, Sinusoid, Synthetic
+from dcn_meta.training import evaluation
 from dcn_meta.training.ensemble import choose_members
 from dcn_meta.training.evaluation import Score, task_scores
 from dcn_meta.training.world import pick_device
+from support.devices import OnMPS
 from support.runs import TinyLearner
 
 
@@ -67,17 +71,6 @@ def test_members_are_kept_in_rank_order_unless_they_harm():
 
 
 def test_apples_gpu_can_be_chosen_and_is_never_asked_for_float64(monkeypatch):
-    class OnMPS(torch.Tensor):
-        """Stands in for a tensor on that device, which has no float64."""
-
-        @classmethod
-        def __torch_function__(cls, function, types, arguments=(), keywords=None):
-            result = super().__torch_function__(function, types, arguments, keywords)
-            if function is torch.Tensor.cpu:
-                return torch.tensor(result.tolist())
-            assert not isinstance(result, cls) or result.dtype != torch.float64
-            return result
-
     learner, on_mps = Constant(0.5, 1.0), Constant(0.5, 1.0)
     on_mps.values = on_mps.values.as_subclass(OnMPS)
     source = Synthetic("blobs").episodes("test", ways=2)
@@ -89,3 +82,24 @@ def test_apples_gpu_can_be_chosen_and_is_never_asked_for_float64(monkeypatch):
         pick_device("mps")
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     assert pick_device("mps").type == "mps"
+
+
+def test_off_the_cpu_evaluation_takes_large_batches_and_is_captured(monkeypatch):
+    """The source only says that it is on a GPU, so what captures is the CPU's recording."""
+    images = torch.randint(256, (10, 1, 28, 28), dtype=torch.uint8)
+    data = ClassArrays(images, torch.arange(5).repeat(2), {"train": (), "val": (), "test": range(5)})
+    source, made = data.episodes("test", queries=1), []
+    learner = dcn_meta.MAML(nn.Sequential(nn.AvgPool2d(7), nn.Flatten(), nn.Linear(16, 5)))
+
+    class Elsewhere:
+        device = torch.device("cuda")
+
+        def __getattr__(self, name):
+            return getattr(source, name)
+
+    monkeypatch.setattr(evaluation, "Captured", lambda *a, **k: made.append(Captured(*a, **k)) or made[-1])
+    outputs = [output for output, _ in evaluation.answers(learner, Elsewhere(), range(8 * 133), None)]
+    assert [len(output) for output in outputs] == [133] * 8
+    assert [each.active for each in made] == [True]
+    expected = [output for output, _ in evaluation.answers(learner, source, range(8 * 133), 4 * 133)]
+    torch.testing.assert_close(torch.cat(outputs), torch.cat(expected))
