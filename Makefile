@@ -42,7 +42,7 @@ bench: $(VENV)/dev
 
 # Uses the Python on the PATH, and installs nothing.
 gpu-check:
-	PYTHON=$(PYTHON) bash scripts/gpu_check.sh $(or $(OUT),gpu-results)
+	PYTHON=$(PYTHON) bash scripts/gpu_check.sh $(or $(OUT),gpu-results) $(STEPS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -41,6 +41,16 @@ def reference_backend(device: torch.device) -> AbstractContextManager[None]:
 
 
 @contextmanager
+def full_precision() -> Iterator[None]:
+    """For checking and timing alike. TF32 convolutions move a meta-gradient by more than a check could allow."""
+    previous, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = previous
+
+
+@contextmanager
 def one_thread(device: torch.device) -> Iterator[None]:
     threads = torch.get_num_threads()
     if threads == 1:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 import dcn_meta
 from bench import memory, networks
-from bench.case import WrongAnswer
+from bench.case import WrongAnswer, full_precision
 from bench.report import units
 
 JAX_WORKLOADS = ("mlp", "conv4", "resnet12", "siren", "transformer", "transformer-long")
@@ -38,10 +38,10 @@ class Measurement(NamedTuple):
     """Random projections of the meta-gradient."""
 
 
-def make_step(name: str, side: str) -> Step:
+def make_step(name: str, side: str, device: str = "cpu") -> Step:
     torch.manual_seed(0)
     work = networks.WORKLOADS[name]
-    net, batch = work.net(), work.batch()
+    net, batch = work.net().to(device), tuple(x.to(device) for x in work.batch())
     if side.startswith("jax"):
         import jax
 
@@ -60,23 +60,26 @@ def make_step(name: str, side: str) -> Step:
             learner.meta_loss(*batch).backward()
         else:
             networks.plain_maml(net, batch, work.steps, work.lr, looped=side == "task loop")
+        if device == "cuda":
+            torch.cuda.synchronize()
         return [parameter.grad for parameter in net.parameters()]
 
     return step
 
 
 def flattened(grads: Sequence[Any]) -> Tensor:
-    return torch.cat([torch.tensor(np.asarray(grad)).flatten() for grad in grads])
+    return torch.cat([(x.cpu() if isinstance(x, Tensor) else torch.tensor(np.asarray(x))).flatten() for x in grads])
 
 
-def _measure(name: str, side: str, seconds: float) -> Measurement:
+@full_precision()
+def _measure(name: str, side: str, seconds: float, device: str) -> Measurement:
     """In a process of its own: the peak memory under the stock allocator, then the median time with the heap kept."""
     importlib.import_module("torch._dynamo")  # torch.func imports it on first use, which is no part of a step's memory
-    step = make_step(name, side)
-    idle = memory.status("VmRSS")
+    step, on_gpu = make_step(name, side, device), device == "cuda"
+    idle = torch.cuda.memory_allocated() if on_gpu else memory.status("VmRSS")
     for _ in range(_CALLS_TO_REPLAY if side == "ours" else 1):
         grads = step()
-    peak, grads = memory.status("VmHWM") - idle, flattened(grads)
+    peak, grads = (torch.cuda.max_memory_allocated() if on_gpu else memory.status("VmHWM")) - idle, flattened(grads)
     memory.keep_heap()
     times: list[float] = []
     while (sum(times) < seconds or len(times) < 5) and sum(times) < max(seconds, _LONGEST):
@@ -88,12 +91,12 @@ def _measure(name: str, side: str, seconds: float) -> Measurement:
     )
 
 
-def measure(name: str, seconds: float) -> dict[str, Measurement]:
-    has_jax = name in JAX_WORKLOADS and importlib.util.find_spec("jax") is not None
+def measure(name: str, seconds: float, device: str = "cpu") -> dict[str, Measurement]:
+    has_jax = device == "cpu" and name in JAX_WORKLOADS and importlib.util.find_spec("jax") is not None
     found = {}
     for side in ("task loop", "torch.func", *(("jax", "jax scan") if has_jax else ()), "ours"):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            found[side] = pool.submit(_measure, name, side, seconds).result()
+            found[side] = pool.submit(_measure, name, side, seconds, device).result()
     return found
 
 
@@ -130,13 +133,14 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="NAME", help=f"of {', '.join(networks.WORKLOADS)} (all)")
     parser.add_argument("--seconds", type=float, default=2.0, help="of timing for each side (2)")
     parser.add_argument("--chart", type=Path, metavar="PNG", help="also draw the speed-ups")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="JAX is timed on the CPU only")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(networks.WORKLOADS):
         parser.error(f"there is no workload {min(unknown)!r}")
     print("| Network | Ours | Fastest rival | Speed-up | Our memory | Leanest rival's |\n|---|---|---|---|---|---|")
     results = {}
     for name in arguments.workloads or networks.WORKLOADS:
-        results[name] = measure(name, arguments.seconds)
+        results[name] = measure(name, arguments.seconds, arguments.device)
         print(table_row(name, results[name]), flush=True)
     if arguments.chart:
         draw(results, arguments.chart)

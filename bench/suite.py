@@ -13,9 +13,10 @@ import pytest
 import torch
 
 from bench import memory
-from bench.case import Answer, Case, Run, Unavailable, check, reference_answer
+from bench.case import Answer, Case, Run, Unavailable, check, full_precision, reference_answer
 
 _SLOW = 0.25  # seconds a call, past which the call that sizes the rounds counts as one
+_OURS = ("fused", "own_loop")  # only a rival may be left out for want of a package
 _expected: dict[Case, Answer] = {}
 
 
@@ -26,6 +27,8 @@ def _skipping(side: str) -> Iterator[None]:
     except Unavailable as error:
         pytest.skip(str(error))
     except ModuleNotFoundError as error:
+        if side in _OURS:
+            raise
         pytest.skip(f"{error.name} is not installed")
     except RuntimeError as error:
         if side == "fused" or not ("can't allocate memory" in str(error) or isinstance(error, torch.OutOfMemoryError)):
@@ -33,31 +36,16 @@ def _skipping(side: str) -> Iterator[None]:
         pytest.skip("it needs too much memory")
 
 
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    previous, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = previous
-
-
 def _checked(case: Case, side: str, device: torch.device) -> tuple[Run, float]:
     """The side, warm and ready to time, and its error."""
-    build = case.sides[side].build
+    run = case.sides[side].build(device)
     if case.part == "peak":
-        return build(device), 0.0
-    with _without_tf32():
-        run = build(device)
-        answer = run.answer()
-        if case not in _expected:
-            _expected.clear()
-            _expected[case] = answer if side == "reference" else reference_answer(case, device)
-    error = check(answer, _expected[case], case.tolerance)
-    if device.type == "cuda":  # timed under torch's defaults, which let cuDNN use TF32
-        run = build(device)
-        run.answer()
-    return run, error
+        return run, 0.0
+    answer = run.answer()
+    if case not in _expected:
+        _expected.clear()
+        _expected[case] = answer if side == "reference" else reference_answer(case, device)
+    return run, check(answer, _expected[case], case.tolerance)
 
 
 def _waiting(call: Callable[[], object], device: torch.device) -> Callable[[], object]:
@@ -93,7 +81,7 @@ def _rounds(request: pytest.FixtureRequest, call: Callable[[], object], rounds: 
 
 
 def test_time(request: Any, case: Case, side: str, device: torch.device, budget: float, result: dict) -> None:
-    with _skipping(side), case.sides[side].setting(device):
+    with _skipping(side), full_precision(), case.sides[side].setting(device):
         run, result["error"] = _checked(case, side, device)
         call = _waiting(run.call, device)
         once = _settled(call)

@@ -1,88 +1,113 @@
 #!/usr/bin/env bash
-# Usage: scripts/gpu_check.sh [FOLDER]
-# Runs the GPU tests, compute-sanitizer if it is installed, and the quick benchmark, in under 8 minutes.
-# It needs only torch, Triton, numpy and pytest, and no network or installation. $PYTHON names the interpreter.
+# Usage: scripts/gpu_check.sh [FOLDER [STEP...]]
+# The steps are tests, training, sanitizer, benchmark and rivals; by default all. Each has a limit of 9 minutes.
+# It needs the package's dependencies, Triton and pytest, and no network or installation. $PYTHON names the interpreter.
 set -u
 
 out=$(realpath -m "${1:-gpu-results}")
+all=(tests training sanitizer benchmark rivals)
+steps=("${@:2}")
+((${#steps[@]})) || steps=("${all[@]}")
+for step in "${steps[@]}"; do
+    [[ " ${all[*]} " == *" $step "* ]] || { echo "There is no step $step; choose from: ${all[*]}" >&2 && exit 2; }
+done
 python=${PYTHON:-python3}
 cd "$(dirname "$0")/.." || exit
 export PYTHONPATH="$PWD:$PWD/python${PYTHONPATH:+:$PYTHONPATH}"
 unset TRITON_INTERPRET
-deadline=465
+pytest=(env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 "$python" -m pytest -q -rfEs -p no:cacheprovider)
+kernels=tests/kernels/triton
+names=() processes=() failed=() skipped=()
 
-# A step gets its own limit in seconds, or what is left of the whole if that is less.
-within() {
-    local left=$((deadline - SECONDS)) limit=$1
-    shift
-    ((left > 0)) || return 124
-    timeout --kill-after=5 "$((limit < left ? limit : left))" "$@"
+say() { echo "$*" | tee -a "$out/summary.txt"; }
+
+# start NAME COMMAND...: runs it in the background, for what is left of the step's time, with NAME.txt as its log.
+start() {
+    local left=$((deadline - SECONDS))
+    timeout --kill-after=5 "$((left > 0 ? left : 1))" "${@:2}" > "$out/$1.txt" 2>&1 &
+    names+=("$1") processes+=($!)
 }
 
-failed=0
-report() {
-    case $2 in
-        0) verdict=passed ;;
-        124 | 137) verdict="FAILED: out of time" failed=1 ;;
-        *) verdict="FAILED: exit status $2" failed=1 ;;
-    esac
-    echo "$1: $verdict (at $SECONDS s)" | tee -a "$out/summary.txt"
+# Waits for all that was started. A kernel that fell back to its reference has failed, even if the results were right.
+finish() {
+    local index status verdict
+    for index in "${!names[@]}"; do
+        wait "${processes[index]}"
+        status=$?
+        case $status in
+            0) verdict=passed ;;
+            124 | 137) verdict="FAILED: out of time" ;;
+            *) verdict="FAILED: exit status $status" ;;
+        esac
+        if grep -q "KernelWarning:" "$out/${names[index]}.txt"; then verdict="FAILED: a kernel failed its check"; fi
+        [[ $verdict == passed ]] || failed+=("${names[index]}")
+        say "${names[index]}: $verdict (at $SECONDS s)"
+        grep -E "^SKIPPED|skipped: " "$out/${names[index]}.txt" | sed 's/^/    /' >> "$out/summary.txt"
+    done
+    names=() processes=()
 }
 
-machine=$("$python" -c '
-import sys, torch, dcn_kernels as dk
+# deal NAME FILE...: nearly all the tests' time goes on compiling kernels, so they go to a process for each core.
+deal() {
+    local tests shares share index own
+    start "$1-collected" "${pytest[@]}" --collect-only "${@:2}"
+    finish
+    mapfile -t tests < <(grep '^tests/.*::' "$out/$1-collected.txt")
+    shares=$(env -u OMP_NUM_THREADS nproc)
+    ((shares <= 12)) || shares=12
+    for ((share = 0; share < shares && share < ${#tests[@]}; share++)); do
+        own=()
+        for ((index = share; index < ${#tests[@]}; index += shares)); do own+=("${tests[index]}"); done
+        start "$1-$share" "${pytest[@]}" "${own[@]}"
+    done
+    finish
+}
+
+step_tests() {
+    local files=("$kernels"/test_{gpu,orders,faults,verdicts,merging}.py tests/kernels/test_{transforms,compile,capture}.py)
+    deal tests "${files[@]}" tests/meta/data/test_source.py
+    start tests-large "${pytest[@]}" -m slow "${files[@]}"
+}
+
+step_training() { deal training tests/meta/training/test_on_device.py; }
+
+# Without torch's caching allocator, each tensor is an allocation whose bounds the sanitizer knows.
+step_sanitizer() {
+    local sanitizer tool
+    if ! sanitizer=$(command -v compute-sanitizer || command -v "${CUDA_HOME:-/usr/local/cuda}/bin/compute-sanitizer"); then
+        skipped+=(sanitizer)
+        say "sanitizer: skipped, as compute-sanitizer is not installed"
+        return
+    fi
+    for tool in memcheck racecheck; do
+        start "$tool" env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "$sanitizer" --tool "$tool" --error-exitcode 9 \
+            --target-processes all "${pytest[@]}" "$kernels"/test_{orders,merging}.py -k "random_shapes or blocks or merged"
+    done
+}
+
+step_benchmark() { start benchmark "$python" -m bench --device cuda --quick --out "$out/bench"; }
+
+step_rivals() { start rivals "$python" -m bench.rivals --device cuda --seconds 0.5 mlp conv4 transformer; }
+
+mkdir -p "$out" && : > "$out/summary.txt" || exit
+deadline=$((SECONDS + 120))
+start machine "$python" -c '
+import sys, pytest, torch, dcn_kernels as dk, dcn_meta.cli, dcn_meta.training.trainer
 triton = dk.backend_info()["triton"]
 if not triton.startswith("available"):
     sys.exit(f"The Triton backend is {triton}")
-print(f"torch {torch.__version__}, CUDA {torch.version.cuda}; {triton}")') || exit
-mkdir -p "$out" || exit
-echo "$machine" | tee "$out/summary.txt"
+print(f"torch {torch.__version__}, CUDA {torch.version.cuda}; {triton}")'
+finish
+say "$(tail -n 1 "$out/machine.txt")"
+((${#failed[@]})) && steps=()
 
-pytest=(env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 "$python" -m pytest -q -p no:cacheprovider)
-kernels=tests/kernels/triton
-files=("$kernels"/test_{gpu,orders,faults,verdicts}.py tests/kernels/test_{transforms,compile,capture}.py)
-"$python" -c "import dcn_meta.data" 2> /dev/null && files+=(tests/meta/data/test_source.py)
-
-# Nearly all the tests' time goes on compiling kernels, so they are dealt out to a process for each core.
-"${pytest[@]}" --collect-only -m "slow or not slow" "${files[@]}" > "$out/collected.txt"
-report "collecting tests" $?
-mapfile -t tests < <(grep '^tests/.*::' "$out/collected.txt")
-shares=$(env -u OMP_NUM_THREADS nproc)
-((shares <= 12)) || shares=12
-processes=()
-for ((share = 0; share < shares && share < ${#tests[@]}; share++)); do
-    own=()
-    for ((index = share; index < ${#tests[@]}; index += shares)); do own+=("${tests[index]}"); done
-    within 200 "${pytest[@]}" -m "not slow" "${own[@]}" > "$out/tests-$share.txt" 2>&1 &
-    processes+=($!)
+for step in "${steps[@]}"; do
+    deadline=$((SECONDS + 540))
+    "step_$step"
+    finish
 done
-for share in "${!processes[@]}"; do
-    wait "${processes[share]}"
-    report "tests-$share" $?
-done
-within 60 "${pytest[@]}" -m slow "${files[@]}" > "$out/tests-large.txt" 2>&1
-report tests-large $?
-
-# Without torch's caching allocator, each tensor is an allocation whose bounds the sanitizer knows.
-sanitizer=$(command -v compute-sanitizer || command -v "${CUDA_HOME:-/usr/local/cuda}/bin/compute-sanitizer")
-if [[ -n $sanitizer ]]; then
-    processes=()
-    tools=(memcheck racecheck)
-    for tool in "${tools[@]}"; do
-        PYTORCH_NO_CUDA_MEMORY_CACHING=1 within 75 "$sanitizer" --tool "$tool" --error-exitcode 9 \
-            --target-processes all "${pytest[@]}" "$kernels/test_orders.py" -k "random_shapes or several_blocks" \
-            > "$out/$tool.txt" 2>&1 &
-        processes+=($!)
-    done
-    for index in "${!tools[@]}"; do
-        wait "${processes[index]}"
-        report "${tools[index]}" $?
-    done
-else
-    echo "compute-sanitizer: skipped, as it is not installed" | tee -a "$out/summary.txt"
-fi
-
-within "$deadline" "$python" -m bench --device cuda --quick --out "$out/bench" > "$out/bench.txt" 2>&1
-report benchmark $?
-echo "Results are in $out"
-exit "$failed"
+for step in "${all[@]}"; do [[ " ${steps[*]} " == *" $step "* ]] || skipped+=("$step"); done
+verdict=PASSED
+((${#failed[@]})) && verdict="FAILED: ${failed[*]}"
+say "$verdict${skipped:+; not run: ${skipped[*]}}. The logs are in $out"
+((${#failed[@]} == 0))
