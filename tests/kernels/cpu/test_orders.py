@@ -7,6 +7,7 @@ from torch.autograd import gradcheck, gradgradcheck
 import dcn_kernels as dk
 from dcn_kernels.backends import cpu
 from support.ops import AWKWARD, MAKERS, SMALL, Case, assert_agree, make_case, three_orders
+from support.table import TABLE, table_case
 from support.threads import threads
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-4}
@@ -58,6 +59,11 @@ def test_gradcheck(name):
         with dk.use_backend("cpu"):
             assert gradcheck(case.function, inputs, fast_mode=True)
             assert gradgradcheck(case.function, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_the_table_of_cases(name):
+    check(table_case(name), torch.float64, strided=True)
 
 
 def large_case(name, tasks):

@@ -11,6 +11,7 @@ import dcn_kernels as dk
 from dcn_kernels.backends.triton.tiles import TILES
 from support.devices import DEVICE, GPU
 from support.ops import AWKWARD, FUNCTIONS, MAKERS, SMALL, Case, assert_agree, make_case
+from support.table import TABLE, table_case
 from support.triton_cases import (
     attention_case,
     block_case,
@@ -35,6 +36,11 @@ def test_random_shapes_strides_and_missing_gradients(name, seed):
     case = make_case(name, seed, AWKWARD[: 7 if name == "decoder_mix" and seed else None])
     with split_among((None, 3, 1)[seed % 3]):
         compare(case, seed=seed, strided=seed % 4 != 0, sparse=seed % 2 == 1)
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_the_table_of_cases(name):
+    compare(table_case(name))
 
 
 LARGER_THAN_A_TILE = {
