@@ -15,6 +15,9 @@ from dcn_kernels.backends import cpu
 
 Answer = dict[str, Tensor]
 
+CALLS_TO_REPLAY = 6
+"""After this many, a learner has recorded its call and replayed it."""
+
 
 class Unavailable(Exception):
     """This machine cannot run a side."""

@@ -18,13 +18,12 @@ from torch import Tensor
 
 import dcn_meta
 from bench import memory, networks
-from bench.case import WrongAnswer, full_precision
+from bench.case import CALLS_TO_REPLAY, WrongAnswer, full_precision
 from bench.report import units
 
 JAX_WORKLOADS = ("mlp", "conv4", "resnet12", "siren", "transformer", "transformer-long")
 _RIVALS = {"task loop": "A loop over tasks", "torch.func": "torch.func", "jax": "JAX"}
 _TOLERANCE = 0.2  # in float32, ReLU and max-pool kinks alone move a ResNet's meta-gradient by a tenth
-_CALLS_TO_REPLAY = 6
 _LONGEST = 8.0  # seconds, after which a side has no more rounds
 
 Step = Callable[[], Sequence[Any]]
@@ -77,7 +76,7 @@ def _measure(name: str, side: str, seconds: float, device: str) -> Measurement:
     importlib.import_module("torch._dynamo")  # torch.func imports it on first use, which is no part of a step's memory
     step, on_gpu = make_step(name, side, device), device == "cuda"
     idle = torch.cuda.memory_allocated() if on_gpu else memory.status("VmRSS")
-    for _ in range(_CALLS_TO_REPLAY if side == "ours" else 1):
+    for _ in range(CALLS_TO_REPLAY if side == "ours" else 1):
         grads = step()
     peak, grads = (torch.cuda.max_memory_allocated() if on_gpu else memory.status("VmHWM")) - idle, flattened(grads)
     memory.keep_heap()

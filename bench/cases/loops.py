@@ -110,7 +110,7 @@ def trainer(method: str, workload: Workload, device: torch.device) -> Run:
     def answer() -> Answer:
         """From the captured step itself, put back to its first weights."""
         start = {name: value.clone() for name, value in learner.state_dict().items()}
-        for _ in range(2 if device.type == "cpu" else 4):
+        for _ in range(4):
             step()
         learner.load_state_dict(start)
         queued.append(fixed)
