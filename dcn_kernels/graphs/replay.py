@@ -20,7 +20,8 @@ from dcn_kernels.backends.call import Call
 from dcn_kernels.graphs.loops import as_loops
 from dcn_kernels.graphs.program import Program
 from dcn_kernels.graphs.steps import Buffer, Launch, Operator, Step, View
-from dcn_kernels.graphs.watch import Result, Watch, tensors_in
+from dcn_kernels.graphs.watch import Result, Watch
+from dcn_kernels.internals import tensors_in
 
 MAX_BYTES = 1 << 30
 """A replay keeps the memory of its temporaries between calls. A step that needs more at once runs as it is."""
