@@ -13,7 +13,7 @@ import torch
 import typer
 
 from dcn_meta import models
-from dcn_meta.cli.options import backend_option, settings_of, with_absolute_path
+from dcn_meta.cli.options import backend_option, settings_of, with_absolute_paths
 from dcn_meta.cli.terminal import note, say
 from dcn_meta.data import TaskSet
 from dcn_meta.data.pool import ClassSource
@@ -27,6 +27,7 @@ from dcn_meta.training.saved import SavedRun, check_data_path
 from dcn_meta.training.settings import Settings
 from dcn_meta.training.settings_file import read_values
 from dcn_meta.training.trainer import Interrupted, Outcome
+from dcn_meta.training.warm_start import start_from
 from dcn_meta.training.world import join_world
 
 _NAMED_MODELS = {f"{method}{depth}": (method, f"conv{depth}") for method in ("dcn", "leo") for depth in (4, 6)}
@@ -54,6 +55,8 @@ def launch(options: Mapping[str, Any]) -> None:
         settings = _fitted_to(task_set, settings, has_steps=bool(memory) or "steps" in chosen)
         torch.manual_seed(settings.seed)
         learner = models.build_learner(settings.learner)
+        if settings.init and not start:
+            start_from(settings.init, learner, settings.data, task_set)
         run = {"resume": resume, "overwrite": overwrite, "stop_at": options["stop_at"]}
         try:
             outcome, status = fit(learner, task_set, folder, settings=settings, **run), 0
@@ -126,4 +129,4 @@ def _chosen(options: Mapping[str, Any]) -> Values:
             chosen[name.strip()] = text
     if options["config"]:
         chosen = read_values(Path(options["config"]), chosen.get("learner.method")) | chosen
-    return with_absolute_path(chosen)
+    return with_absolute_paths(chosen)

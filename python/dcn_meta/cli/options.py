@@ -23,26 +23,25 @@ _SETTINGS = {
     "lr": "optimizer.lr",
     **{name: f"data.{name}" for name in ("ways", "shots", "queries", "split", "size", "backbone", "augment", "shift")},
     **{name: f"data.{name}" for name in ("turn_test", "within_alphabet", "mirror", "train_ways", "train_queries")},
+    **{name: f"data.{name}" for name in ("distort", "rotate")},
     **{name: f"learner.{name}" for name in ("method", "inner_steps", "eval_steps", "inner_lr", "rates", "first_order")},
     **{name: f"learner.{name}" for name in ("transductive", "choice", "context_encoder", "intertask_norm")},
     "weight_samples": "learner.weight_samples",
     **{name: name for name in ("recipe", "steps", "tasks", "chunks", "seed", "bfloat16", "snapshots", "log_every")},
-    **{name: name for name in ("tensorboard", "device", "backend", "capture")},
+    **{name: name for name in ("tensorboard", "device", "backend", "capture", "init")},
 }
 
 
 def settings_of(options: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that the given options name."""
     values = {_SETTINGS[name]: value for name, value in options.items() if name in _SETTINGS and value is not None}
-    return with_absolute_path(values)
+    return with_absolute_paths(values)
 
 
-def with_absolute_path(values: dict[str, Any]) -> dict[str, Any]:
-    """So that the run finds its data from any working directory."""
-    path = values.get("data.path")
-    if isinstance(path, str | Path):
-        return {**values, "data.path": os.path.abspath(os.path.expanduser(path))}
-    return values
+def with_absolute_paths(values: dict[str, Any]) -> dict[str, Any]:
+    """So that the run's settings hold in any working directory."""
+    paths = {name: path for name in ("data.path", "init") if isinstance(path := values.get(name), str | Path)}
+    return values | {name: os.path.abspath(os.path.expanduser(path)) for name, path in paths.items()}
 
 
 @contextmanager

@@ -35,10 +35,12 @@ def train(
     split: Annotated[str | None, _data("Omniglot: vinyals, random or lake.")] = None,
     turn_test: Annotated[bool | None, _data("Omniglot: rotate test characters too.", "--turn-test/--upright")] = None,
     shift: Annotated[int | None, _data("Omniglot: move training images by up to this many pixels.")] = None,
+    distort: Annotated[float | None, _data("Omniglot: turn, shear and stretch them by up to this share.")] = None,
     mirror: Annotated[bool | None, _data("Omniglot: train on mirror images too, as new classes.")] = None,
     backbone: Annotated[str | None, _data("Folder: learn on the features of this frozen timm model.")] = None,
     size: Annotated[int | None, _data("Folder: the side of the images, without a backbone.")] = None,
     augment: Annotated[bool | None, _data("Photographs: augment them in training.")] = None,
+    rotate: Annotated[bool | None, _data("Folder: train on quarter turns too, as new classes.")] = None,
     method: Annotated[str | None, _learner("Such as dcn, maml, leo, lgm, proto or matching.")] = None,
     model: Annotated[
         str | None, _learner("dcn4, dcn6, leo4, leo6, conv4, conv6, wide, densenet, mlp or sinusoid.")
@@ -58,6 +60,9 @@ def train(
     lr: Annotated[float | None, _training("The outer learning rate.")] = None,
     seed: Annotated[int | None, _training("For the weights and the training episodes.")] = None,
     bfloat16: Annotated[bool | None, _training("Train under autocast.", "--bfloat16/--float32")] = None,
+    init: Annotated[
+        Path | None, _training("Start from RUN's weights, as for other shots, ways or data.", metavar="RUN")
+    ] = None,
     with_val: Annotated[
         Path | None, _training("Repeat RUN on training plus validation classes, with its ensemble.", metavar="RUN")
     ] = None,

@@ -52,18 +52,36 @@ def photo_augment(x: Tensor, draws: Draws, name: str, *, size: int) -> Tensor:
     return out.unflatten(0, x.shape[:2])
 
 
-def task_augment(x: Tensor, draws: Draws, name: str) -> Tensor:
+def random_distortion(x: Tensor, draws: Draws, name: str, *, limit: float, shift: int) -> Tensor:
+    """Give each drawing its own affine map, which turns, shears and stretches it, and moves it by up to `shift` pixels.
+
+    Each entry of the map's matrix differs from the identity's by up to `limit`.
+    """
+    images, samples = as_inputs(x).flatten(0, 1), x.shape[1]
+    linear = draws.uniform(f"{name} distortion", -limit, limit, samples, 2, 2) + torch.eye(2, device=x.device)
+    offset = draws.uniform(f"{name} shift", -1, 1, samples, 2, 1) * (2 * shift / x.shape[-1])
+    grid = fn.affine_grid(torch.cat((linear, offset), -1).flatten(0, 1), list(images.shape), align_corners=False)
+    # Bilinear samples would blur the strokes, which are sharp in testing.
+    return fn.grid_sample(images, grid, "bicubic", align_corners=False).clamp_(0, 1).view(x.shape)
+
+
+def task_augment(x: Tensor, draws: Draws, name: str, *, poses: int = 2) -> Tensor:
     """Augmentation that keeps a task's classes apart, whatever tells them apart.
 
-    All images of a task, support and queries alike, are mirrored or not. Each moves by up to a tenth of its side.
+    All images of a task, support and queries alike, take the same pose: mirrored or not and, with 8 `poses`, in one of
+    four quarter turns. Each moves by up to a tenth of its side.
     """
-    x = torch.where(is_mirrored(draws).view(-1, 1, 1, 1, 1), x.flip(-1), x)
+    pose = task_pose(draws, poses).view(-1, 1, 1, 1, 1)
+    x = torch.where(pose & 1 > 0, x.flip(-1), x)
+    if poses > 2:
+        x = torch.where(pose & 2 > 0, x.flip(-2), x)
+        x = torch.where(pose & 4 > 0, x.mT, x)
     return random_shift(x, draws, name, limit=x.shape[-1] // 10, fill="replicate")
 
 
-def is_mirrored(draws: Draws) -> Tensor:
-    """Which tasks `task_augment` mirrors, `[T, 1]`."""
-    return draws.integers("task flip", 2, 1) == 1
+def task_pose(draws: Draws, poses: int) -> Tensor:
+    """The pose that `task_augment` gives each task, `[T, 1]`."""
+    return draws.integers("task flip", poses, 1)
 
 
 def crop_boxes(draws: Draws, name: str, samples: int) -> Tensor:

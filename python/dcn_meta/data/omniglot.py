@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .augment import as_inputs, random_shift
+from .augment import as_inputs, random_distortion, random_shift
 from .cache import cache_folder
 from .checks import check_choice, check_count
 from .draws import Draws
@@ -50,6 +50,7 @@ class Omniglot(TaskSet):
         mirror: In training, make the mirror image of each quarter turn a class too.
         alphabet_share: The share of training episodes that stay inside one alphabet, and so are harder, where
             `within_alphabet` is None.
+        distort: Turn, shear and stretch each training image at random, by up to this share of its size.
     """
 
     input_shape = (1, _SIDE, _SIDE)
@@ -66,6 +67,7 @@ class Omniglot(TaskSet):
         *,
         mirror: bool = False,
         alphabet_share: float = 0.0,
+        distort: float = 0.0,
     ) -> None:
         check_choice("scheme", scheme, SCHEMES)
         check_count("shift", shift, 0)
@@ -73,8 +75,10 @@ class Omniglot(TaskSet):
             raise ValueError(f"shift must be at most {_SIDE // 2} pixels, not {shift}")
         if not 0 <= alphabet_share <= 1:
             raise ValueError(f"alphabet_share must be from 0 to 1, not {alphabet_share}")
+        if not 0 <= distort < 0.5:  # from there on, an image could collapse to a line
+            raise ValueError(f"distort must be from 0 to less than 0.5, not {distort}")
         self.scheme, self.turn_test, self.shift, self.within_alphabet = scheme, turn_test, shift, within_alphabet
-        self.mirror, self.alphabet_share = mirror, alphabet_share
+        self.mirror, self.alphabet_share, self.distort = mirror, alphabet_share, distort
         root = download() if path is None else existing(path)
         background, evaluation = (_drawings(root, part) for part in ARCHIVES)
         files = background + evaluation
@@ -93,10 +97,15 @@ class Omniglot(TaskSet):
             protocol,
             self._samples,
             select(self._groups, self.classes, protocol.split),
-            partial(random_shift, limit=self.shift) if training and self.shift else as_inputs,
+            self._augmentation() if training else as_inputs,
             poses,
             alphabet_share=float(share if self.within_alphabet is None else self.within_alphabet),
         )
+
+    def _augmentation(self) -> Transform:
+        if self.distort:
+            return partial(random_distortion, limit=self.distort, shift=self.shift)
+        return partial(random_shift, limit=self.shift) if self.shift else as_inputs
 
 
 def download() -> Path:

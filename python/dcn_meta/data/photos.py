@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 from torch import Tensor
 
 from .arrays import ClassSet, Given
-from .augment import is_mirrored, photo_augment, task_augment
+from .augment import photo_augment, task_augment, task_pose
 from .copies import without_copies
 from .draws import Draws
 from .episodes import Device
 from .files import PathLike, existing
 from .images import read_image
 from .layouts import ClassFiles, csv_lists, split_folders
-from .pool import ClassSource, Transform, check_sizes
+from .pool import ClassSource, check_sizes
 from .preprocess import VERSION, Preprocess
 from .source import SPLITS, Protocol, Source
 from .splits import Splits, checked_splits, group_rows, lasting_splits, select
@@ -49,25 +50,37 @@ class _Photos(ClassSet):
         self._samples = preprocess.read_cached(root, [file for name in names for file in files[name]], device)
         self.input_shape = tuple(preprocess.finish(self._samples[0]).shape)
 
-    def _augmentation(self) -> Transform:
-        return partial(photo_augment, size=self.preprocess.size)
-
     def _source(self, protocol: Protocol) -> Source:
-        transform = self._augmentation() if self.augment and protocol.training else self.preprocess.finish
-        kind = _MirroringSource if transform is task_augment else ClassSource
         groups = select(self._groups, self.classes, protocol.split)
-        return kind(protocol, self.input_shape, self._samples, groups, transform)
+        if self.augment and protocol.training:
+            return self._augmented(protocol, groups)
+        return ClassSource(protocol, self.input_shape, self._samples, groups, self.preprocess.finish)
+
+    def _augmented(self, protocol: Protocol, groups: Mapping[str, Sequence[int]]) -> Source:
+        transform = partial(photo_augment, size=self.preprocess.size)
+        return ClassSource(protocol, self.input_shape, self._samples, groups, transform)
 
 
-class _MirroringSource(ClassSource):
-    """A mirrored class counts as another, or a classifier of all classes would learn that left and right are one."""
+class _PosedSource(ClassSource):
+    """Each pose of a class counts as another, or a classifier of all classes would learn that left is right."""
+
+    def __init__(
+        self,
+        protocol: Protocol,
+        input_shape: tuple[int, ...],
+        samples: Tensor,
+        classes: Mapping[str, Sequence[int]],
+        poses: int,
+    ) -> None:
+        super().__init__(protocol, input_shape, samples, classes, partial(task_augment, poses=poses))
+        self._poses = poses
 
     @property
     def class_count(self) -> int:
-        return 2 * super().class_count
+        return self._poses * super().class_count
 
     def _identities(self, draws: Draws) -> Tensor:
-        return 2 * self._classes(draws) + is_mirrored(draws)
+        return self._poses * self._classes(draws) + task_pose(draws, self._poses)
 
 
 class ImageFolder(_Photos):
@@ -85,6 +98,7 @@ class ImageFolder(_Photos):
         device: Where the backbone runs.
         min_images: Refuse a smaller class before any image is decoded: the shots and queries you will ask for.
         preprocess: A trained model's `data.preprocess`, in place of `size` and `backbone`, to read the folder as then.
+        rotate: With `augment`, also give each training task a random quarter turn.
     """
 
     def __init__(
@@ -99,7 +113,11 @@ class ImageFolder(_Photos):
         min_images: int = 2,
         *,
         preprocess: Preprocess | None = None,
+        rotate: bool = False,
     ) -> None:
+        if rotate and not augment:
+            raise ValueError("rotate is a part of augment, which is off")
+        self.rotate = rotate
         preprocess = preprocess or Preprocess.for_photos(size, backbone)
         if preprocess.backbone and augment:
             raise ValueError("a backbone's features are computed once, so they cannot be augmented")
@@ -111,8 +129,10 @@ class ImageFolder(_Photos):
             splits = lasting_splits(root, files, min_classes)
         super().__init__(root, files, splits, preprocess, augment, min_images, device)
 
-    def _augmentation(self) -> Transform:
-        return task_augment if self.preprocess.version > 1 else super()._augmentation()
+    def _augmented(self, protocol: Protocol, groups: Mapping[str, Sequence[int]]) -> Source:
+        if self.preprocess.version == 1:
+            return super()._augmented(protocol, groups)
+        return _PosedSource(protocol, self.input_shape, self._samples, groups, 8 if self.rotate else 2)
 
 
 class MiniImageNet(_Photos):

@@ -30,6 +30,7 @@ def open_data(settings: DataSettings, device: torch.device, memory: Mapping[str,
             settings.within_alphabet,
             mirror=settings.mirror,
             alphabet_share=settings.alphabet_share,
+            distort=settings.distort,
         )
     if path is None:
         raise ValueError(f"{name} needs --data, the folder that holds its images")
@@ -47,6 +48,7 @@ def open_data(settings: DataSettings, device: torch.device, memory: Mapping[str,
         device=device,
         min_images=settings.shots + max(settings.queries or 1, settings.train_queries or 1),
         preprocess=preprocess,
+        rotate=settings.rotate,
     )
 
 

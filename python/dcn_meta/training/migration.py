@@ -26,6 +26,8 @@ def migrate(stored: Mapping[str, Any], stored_format: int, method: object = None
         values = _OFF_IN_FORMAT_1 | values
     if stored_format < 3:
         values.setdefault("learner.codes_only", False)
+        if "data.shift" in values:
+            values.setdefault("data.distort", 0.0)
         if "optimizer.weight_decay" in values:
             values.setdefault("optimizer.decoupled", False)
         old = {name: values.pop(name) for name in ("learner.last_latent_lr", "learner.last_conv_lr") if name in values}

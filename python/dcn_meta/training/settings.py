@@ -58,6 +58,8 @@ class DataSettings(EpisodeSettings):
     """Omniglot: draw each task from one alphabet. None does so on the `lake` split."""
     shift: int = 0
     """Omniglot: move training images by up to this many pixels."""
+    distort: float = 0.0
+    """Omniglot: turn, shear and stretch training images by up to this share of their size."""
     mirror: bool = False
     """Omniglot: train on mirror images too, as new classes."""
     alphabet_share: Fraction = 0.0
@@ -65,6 +67,8 @@ class DataSettings(EpisodeSettings):
 
     augment: bool = False
     """Photographs: augment them in training."""
+    rotate: bool = False
+    """Folder: train on quarter turns too, as new classes."""
     size: int = 84
     """Folder: the side of the images, without a backbone."""
     backbone: str | None = None
@@ -161,6 +165,8 @@ class Settings(FitSettings):
     learner: LearnerSpec
     """Its `input_shape`, `outputs` and `classes` come from the data, and are filled in once that is open."""
     recipe: Literal["default", "paper"] = "default"
+    init: str | None = None
+    """The run whose weights this one starts from."""
 
 
 DERIVED: Values = {"learner.input_shape": (), "learner.outputs": 0, "learner.classes": 0}
