@@ -20,7 +20,7 @@ import pybind11
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
-SOURCES = Path("csrc")
+SOURCES, REFERENCES = Path("csrc"), Path("dcn_kernels/backends/reference")
 FLAGS = [
     "-std=c++17",
     "-O3",
@@ -82,7 +82,9 @@ class BuildWithNinja(build_ext):
 
         once = {SOURCES / "module.cpp", SOURCES / "crowding.cpp"}  # the others are built for each instruction set
         includes = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
-        objects = {f"{source.stem}.o": (source, includes) for source in sorted(once)}
+        ops = [path.stem for path in sorted(SOURCES.glob("*.cpp")) if (REFERENCES / f"{path.stem}.py").exists()]
+        table = "-DDCN_FOR_EACH_OP(X)=" + " ".join(f"X({op})" for op in ops)
+        objects = {f"{source.stem}.o": (source, [*includes, table]) for source in sorted(once)}
         for name, flags in INSTRUCTION_SETS.items():  # the baseline first: of equal symbols, the linker keeps the first
             for source in sorted(set(map(Path, extension.sources)) - once):
                 objects[f"{name}/{source.stem}.o"] = (source, [f"-DDCN_ISA={name}", *flags])

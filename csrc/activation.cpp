@@ -6,7 +6,6 @@
 namespace dcn::DCN_ISA {
 namespace {
 
-enum { kFunction, kScale, kNegativeSlope };
 enum Function { kLeakyRelu, kGelu, kGeluTanh, kSilu, kTanh, kSigmoid, kSine };  // as in ops/activation.py
 
 template <class V>
@@ -51,7 +50,7 @@ DCN_INLINE Curve<V> evaluate(V z, S negative_slope) {
 
 template <class S, Function kF, Order kOrder>
 void sweep(const Call& call, Int t, Int begin, Int end) {
-  const S scale = call.options[kScale], negative_slope = call.options[kNegativeSlope];
+  const S scale = call.option("scale"), negative_slope = call.option("negative_slope");
   const S *x = at<S>(call.inputs[0], t), *grad = at<S>(call.grad, t), *tangent = at<S>(call.tangents[0], t);
   S *output = at<S>(call.output, t), *dx = at<S>(call.input_grads[0], t);
   for (Int i = begin; i < end; i += kLanes<S>) {
@@ -69,7 +68,7 @@ void sweep(const Call& call, Int t, Int begin, Int end) {
 
 template <class S, Function kF>
 void run_function(const Call& call) {
-  if (call.options[kFunction] != kF) {
+  if (call.option("function") != kF) {
     if constexpr (kF != kSine) run_function<S, Function(kF + 1)>(call);
     return;
   }

@@ -13,7 +13,6 @@ namespace dcn::DCN_ISA {
 namespace {
 
 enum { kQuery, kKey, kValue, kMask };
-enum { kScale, kCausal };
 
 constexpr Int kStripBytes = 192 << 10;  // of one array of scores
 
@@ -47,7 +46,7 @@ class Attention {
   explicit Attention(const Call& call)
       : call(call), H(call.inputs[kQuery].size[1]), L(call.inputs[kQuery].size[2]), E(call.inputs[kQuery].size[3]),
         G(call.inputs[kKey].size[1]), length(call.inputs[kKey].size[2]), F(call.inputs[kValue].size[3]),
-        step((vectors<S>(length) | 1) * lanes), causal(call.options[kCausal]), dual(call.order == kDoubleBackward),
+        step((vectors<S>(length) | 1) * lanes), causal(call.option("causal")), dual(call.order == kDoubleBackward),
         strip(least(L, 24 * most(1, least(causal && L <= 256 ? 1 : 4, kStripBytes / (24 * step * sizeof(S)))))),
         key(true, length, E, step), value(true, length, F, step), t_key(call.tangents[kKey].data, length, E, step),
         t_value(call.tangents[kValue].data, length, F, step), P(strip * step),
@@ -57,7 +56,7 @@ class Attention {
 
   // All the heads that share the keys and values of group g.
   void run(Int b, Int g, const Team& team) {
-    const S scale = call.options[kScale];
+    const S scale = call.option("scale");
     key.set(at<S>(call.inputs[kKey], b, g * length * E), scale);
     t_key.set(at<S>(call.tangents[kKey], b, g * length * E), scale);
     value.set(at<S>(call.inputs[kValue], b, g * length * F), 1);

@@ -20,27 +20,21 @@ struct Tensor {
   Int size[kMaxRank];
 };
 
+struct Option {
+  char name[16];
+  double value;
+};
+
+// An op is a function `void name(const Call&)` in csrc/name.cpp, built once in each instruction set's namespace.
 struct Call {
   Order order;
   bool float64;
   int threads;
-  double options[kMaxOptions];
+  Option options[kMaxOptions];
   Tensor inputs[kMaxInputs], saved, output, grad, input_grads[kMaxInputs], tangents[kMaxInputs];
-};
 
-// Each is a function `void name(const Call&)` in csrc/name.cpp, built once in each instruction set's namespace.
-#define DCN_FOR_EACH_OP(X) \
-  X(activation)            \
-  X(attention)             \
-  X(capsule_route)         \
-  X(conv_relu_pool)        \
-  X(decoder_mix)           \
-  X(firing_strengths)      \
-  X(grouped_linear)        \
-  X(patch_moments)         \
-  X(task_conv2d)           \
-  X(task_layer_norm)       \
-  X(task_norm)             \
-  X(tile_norm)
+  // `name` is that of a parameter of the op's reference.
+  double option(const char* name) const;
+};
 
 }  // namespace dcn

@@ -3,9 +3,8 @@
 // With a[n, c] = weight[n, c] * v[n], an iteration needs from x only
 //   sums[n, c] = sum over the values u that the position's tap sees of u * softmax_n(u * a[n, c]),
 // so neither patches nor votes are stored. Channels lie in the vector lanes. Where there are few, several pixels share
-// a vector, and the small per-channel arrays repeat to match.
-#include "capsule_taps.h"
-#include "common/dual.h"
+// a vector, and the small per-channel arrays repeat to match. In float32, a few nodes can stand in for the values.
+#include "capsule_nodes.h"
 
 namespace dcn::DCN_ISA {
 namespace {
@@ -33,13 +32,15 @@ class CapsuleRoute {
   using N = Number<V, kDual>;
   using D = Number<double, kDual>;
   static constexpr int kRoom = kStates ? kStates : kMaxStates;
+  static constexpr bool kHasNodes = sizeof(S) == 4;
 
  public:
   explicit CapsuleRoute(const Call& call)
-      : call(call), taps(call), C(call.inputs[1].size[0]), P(call.inputs[1].size[1]), iterations(call.options[0]),
-        fold(taps.x.step == 1 ? most(kLanes<S> / C, 1) : 1), strips(vectors<S>(C)), size(P * states() * strips),
-        weight(size), dweight(size), sums(iterations * size), dsums(size), logits(size), dlogits(size),
-        s(iterations * P * states()), v(iterations * P * states()), dv(P * states()) {
+      : call(call), taps(call), C(call.inputs[1].size[0]), P(call.inputs[1].size[1]),
+        iterations(call.option("iterations")), fold(taps.x.step == 1 ? most(kLanes<S> / C, 1) : 1),
+        strips(vectors<S>(C)), size(P * states() * strips), weight(size), dweight(size), sums(iterations * size),
+        dsums(size), logits(size), dlogits(size), s(iterations * P * states()), v(iterations * P * states()),
+        dv(P * states()), nodes(call, taps, kHasNodes && fold == 1) {
     const Input<S, kDual> given(call, 1);
     for (Int c = 0; c < C * fold; ++c)
       for (Int i = 0; i < P * states(); ++i) set_element(weight + i * strips, c, given[c % C * P * states() + i]);
@@ -47,7 +48,7 @@ class CapsuleRoute {
 
   void run(const Team& all) {
     all.for_tasks(call.inputs[0].size[0], [&](Int t, const Team& team) {
-      find_largest(t, team);
+      find_range(t, team);
       forward(t, team);
       if (call.input_grads[0].data || call.input_grads[1].data) backward(t, team);
     });
@@ -68,16 +69,37 @@ class CapsuleRoute {
     return sum;
   }
 
-  // Sets `largest` to the largest magnitude in this member's share of the task.
-  void find_largest(Int t, const Team& team) {
+  // Finds the range of this member's share of the task, with zero in it, and sets `largest` to the largest magnitude.
+  void find_range(Int t, const Team& team) {
     const Range mine = team.share(taps.lines);
     const S* x = at<S>(call.inputs[0], t);
     V high{}, low{};
     for (Int i = mine.begin * taps.width * C, end = mine.end * taps.width * C; i < end; i += kLanes<S>)
       high = larger(high, load(x + i, end - i)), low = smaller(low, load(x + i, end - i));
-    high = larger(high, -low);
-    largest = 0;
-    for (Int i = 0; i < kLanes<S>; ++i) largest = high[i] > largest ? high[i] : largest;
+    largest = top_lane(larger(high, -low));
+    nodes.begin(t, mine, -top_lane(-low), top_lane(high));
+  }
+
+  static S top_lane(V magnitudes) {
+    S top = 0;
+    for (Int i = 0; i < kLanes<S>; ++i) top = magnitudes[i] > top ? magnitudes[i] : top;
+    return top;
+  }
+
+  // Calls body(p, strip, part, whether on the nodes) to cover this member's values, with the present logits.
+  template <class F>
+  void for_coupled(const Team& team, F body) {
+    if constexpr (kHasNodes) {
+      V gap{};
+      for (Int p = 0; p < P && nodes.enabled; ++p)
+        for (Int strip = 0; strip < strips; ++strip) gap = larger(gap, Softmax(*this, p, strip).gap());
+      if (nodes.serve(top_lane(gap))) {
+        for (Int p = 0; p < P; ++p)
+          for (Int strip = 0; strip < strips; ++strip) body(p, strip, Range{}, std::true_type());
+        return;
+      }
+    }
+    for_strips(team, [&](Int p, Int strip, Range part) { body(p, strip, part, std::false_type()); });
   }
 
   // Sets sums, s and v for every iteration. A plain backward reads the sums that the forward saved.
@@ -87,10 +109,14 @@ class CapsuleRoute {
       N* mine = sums + k * size;
       if (call.order != kBackward) {
         for (Int i = 0; i < size; ++i) mine[i] = N{};
-        if (k) scale(v + (k - 1) * P * F, logits);
-        for_strips(team, [&](Int p, Int strip, Range part) {
-          k ? add_sums<true>(t, p, strip, part, mine) : add_sums<false>(t, p, strip, part, mine);
-        });
+        if (k) {
+          scale(v + (k - 1) * P * F, logits);
+          for_coupled(team, [&](Int p, Int strip, Range part, auto on_nodes) {
+            add_sums<decltype(on_nodes)::value>(t, p, strip, part, mine);
+          });
+        } else {
+          for_strips(team, [&](Int p, Int strip, Range part) { add_uniform_sums(t, p, strip, part, mine); });
+        }
         team.sum(mine, size);
       }
       if constexpr (!kDual) exchange_saved(t, k, team);
@@ -140,13 +166,17 @@ class CapsuleRoute {
       if (k == 0) break;
       scale(v + (k - 1) * P * F, logits);
       dlogits.zero();
-      for_strips(team, [&](Int p, Int strip, Range part) { add_gradients(t, p, strip, part); });
+      for_coupled(team, [&](Int p, Int strip, Range part, auto on_nodes) {
+        add_gradients<decltype(on_nodes)::value>(t, p, strip, part);
+      });
       team.sum<N>(dlogits, size);
       if (team.leads()) add_to_dweight(v + (k - 1) * P * F, dlogits);
       project(dlogits, dv);
     }
-    if (call.input_grads[0].data)
-      for_strips(team, [&](Int p, Int strip, Range part) { add_uniform(t, p, strip, part); });
+    if (!call.input_grads[0].data) return;
+    for_strips(team, [&](Int p, Int strip, Range part) { add_uniform(t, p, strip, part); });
+    if constexpr (kHasNodes)
+      if (nodes.has_gradients) nodes.spread();
   }
 
   // into[p, n, c] = weight[p, n, c] * factors[p, n]
@@ -204,9 +234,11 @@ class CapsuleRoute {
         bottom = smaller(bottom, value(a[n]));
         gaps[n] = (value(a[n]) - value(a[0])) * S(kLog2E);
       }
-      const V excess = larger(V{}, (top - bottom) * route.largest - kMildSpread);
+      const V excess = larger(V{}, gap() * route.largest - kMildSpread);
       mild = zero_lanes(excess) == zero_lanes(V{});
     }
+
+    DCN_INLINE V gap() const { return top - bottom; }
 
     DCN_INLINE void operator()(N u, N (&coupling)[kRoom]) const {
       const Int F = kStates ? kStates : this->F;
@@ -234,35 +266,44 @@ class CapsuleRoute {
     }
   };
 
-  template <bool kCoupled>
+  template <bool kOnNodes>
   __attribute__((noinline)) void add_sums(Int t, Int p, Int strip, Range part, N* into) const {
-    const Input<S, kDual> x(call, 0, t);
     const Int F = states();
+    const Softmax softmax(*this, p, strip);
     N sum[kRoom] = {};
-    if constexpr (kCoupled) {
-      const Softmax softmax(*this, p, strip);
+    const auto add = [&](N u, N weight) DCN_LAMBDA {
+      N coupling[kRoom];
+      softmax(u, coupling);
+      for (Int n = 0; n < F; ++n) sum[n] += weight * coupling[n];
+    };
+    if constexpr (kOnNodes) {
+      for (int j = 0; j < kNodes; ++j) add(nodes.node(j), nodes.weights_of(p, strip)[j]);
+    } else {
+      const Input<S, kDual> x(call, 0, t);
       for_vectors(p, strip, part, [&](Int offset, Int lanes) DCN_LAMBDA {
         const N u = x(offset, lanes);
-        N coupling[kRoom];
-        softmax(u, coupling);
-        for (Int n = 0; n < F; ++n) sum[n] += u * coupling[n];
+        add(u, u);
       });
-    } else {
-      for_vectors(p, strip, part, [&](Int offset, Int lanes) DCN_LAMBDA { sum[0] += x(offset, lanes); });
     }
-    for (Int n = 0; n < F; ++n) into[index(p, n, strip)] += kCoupled ? sum[n] : sum[0] * (S(1) / F);
+    for (Int n = 0; n < F; ++n) into[index(p, n, strip)] += sum[n];
+  }
+
+  __attribute__((noinline)) void add_uniform_sums(Int t, Int p, Int strip, Range part, N* into) const {
+    const Input<S, kDual> x(call, 0, t);
+    N sum{};
+    for_vectors(p, strip, part, [&](Int offset, Int lanes) DCN_LAMBDA { sum += x(offset, lanes); });
+    for (Int n = 0; n < states(); ++n) into[index(p, n, strip)] += sum * (S(1) / states());
   }
 
   // From dsums to dlogits and dx, through one iteration's softmax.
+  template <bool kOnNodes>
   __attribute__((noinline)) void add_gradients(Int t, Int p, Int strip, Range part) {
-    const Input<S, kDual> x(call, 0, t);
-    S* dx = at<S>(call.input_grads[0], t);
     const Int F = states();
     const Softmax softmax(*this, p, strip);
     N upstream[kRoom], sum[kRoom] = {};
     for (Int n = 0; n < F; ++n) upstream[n] = dsums[index(p, n, strip)];
-    for_vectors(p, strip, part, [&](Int offset, Int lanes) DCN_LAMBDA {
-      const N u = x(offset, lanes), square = u * u;
+    const auto gradient = [&](N u, N weight) DCN_LAMBDA {
+      const N square = weight * u;
       N coupling[kRoom], mean{}, through{};
       softmax(u, coupling);
       for (Int n = 0; n < F; ++n) mean += coupling[n] * upstream[n];
@@ -271,8 +312,19 @@ class CapsuleRoute {
         sum[n] += square * spread;
         through += softmax.a[n] * spread;
       }
-      if (dx) store(dx + offset, load(dx + offset, lanes) + result(mean + u * through), lanes);
-    });
+      return mean + u * through;
+    };
+    if constexpr (kOnNodes) {
+      N* into = nodes.gradients_of(p, strip);
+      for (int j = 0; j < kNodes; ++j) into[j] += gradient(nodes.node(j), nodes.weights_of(p, strip)[j]);
+    } else {
+      const Input<S, kDual> x(call, 0, t);
+      S* dx = at<S>(call.input_grads[0], t);
+      for_vectors(p, strip, part, [&](Int offset, Int lanes) DCN_LAMBDA {
+        const N u = x(offset, lanes), own = gradient(u, u);
+        if (dx) store(dx + offset, load(dx + offset, lanes) + result(own), lanes);
+      });
+    }
     for (Int n = 0; n < F; ++n) dlogits[index(p, n, strip)] += sum[n];
   }
 
@@ -290,13 +342,15 @@ class CapsuleRoute {
   const Int C, P, iterations, fold /* pixels in a vector */, strips /* vectors in a pixel */, size;
   Zeros<N> weight, dweight, sums, dsums, logits, dlogits;  // [P, F, strips]; sums has that for each iteration
   Scratch<D> s, v, dv;
+  Nodes<S, kDual> nodes;
   S largest = 0;
 };
 
 template <class S, bool kDual>
 void run(const Call& call) {
   const Int *x = call.inputs[0].size, *weight = call.inputs[1].size;
-  const double work = 16.0 * x[0] * x[1] * x[2] * x[3] * vectors<S>(x[4]) * weight[1] * weight[2] * call.options[0];
+  const double work =
+      16.0 * x[0] * x[1] * x[2] * x[3] * vectors<S>(x[4]) * weight[1] * weight[2] * call.option("iterations");
   parallel(call, work, [&](const Team& team) {
     if constexpr (sizeof(S) == 4) switch (weight[2]) {
         case 2: return CapsuleRoute<S, kDual, 2>(call).run(team);

@@ -11,8 +11,7 @@ constexpr Int kBlockPixels = 256;  // summed in registers before they join the t
 class Taps {
  public:
   explicit Taps(const Call& call)
-      : y(Axis::of(call.options + 1, 0, call.inputs[0].size[2])),
-        x(Axis::of(call.options + 1, 1, call.inputs[0].size[3])), pointwise(y.pointwise() && x.pointwise()),
+      : y(Axis::of(call, 0)), x(Axis::of(call, 1)), pointwise(y.pointwise() && x.pointwise()),
         lines(call.inputs[0].size[1] * y.size * (pointwise ? x.size : 1)), width(pointwise ? 1 : x.size),
         block(ceil_div(kBlockPixels, width)), seen(y.taps * y.size), columns(x.taps) {
     for (Int tap = 0; tap < y.taps; ++tap)

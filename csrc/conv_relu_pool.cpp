@@ -1,4 +1,4 @@
-// x [T, N, H, W, C], weight [T, kh, kw, O, C], bias [T, O] -> pool(relu(convolution)) [T, N, H', W', O].
+// x [T, N, H, W, C], weight [T, kh, kw, O, C], bias [T, O] -> any pool of relu(convolution) [T, N, H', W', O].
 // The convolution's output exists only a few lines at a time, in L1. x gets no gradient, and with the masks fixed the
 // op is linear in the rest, so its double backward is only the output's tangent.
 #include "common/patches.h"
@@ -18,9 +18,8 @@ class ConvReluPool {
 
  public:
   explicit ConvReluPool(const Call& call)
-      : call(call), pool(static_cast<Pool>(static_cast<int>(call.options[0]))), C(call.inputs[kX].size[4]),
-        O(call.inputs[kWeight].size[3]), y(Axis::of(call.options + 1, 0, call.inputs[kX].size[2])),
-        x(Axis::of(call.options + 1, 1, call.inputs[kX].size[3])), windows(pool, y.count, x.count),
+      : call(call), pool(static_cast<Pool>(static_cast<int>(call.option("pool")))), C(call.inputs[kX].size[4]),
+        O(call.inputs[kWeight].size[3]), y(Axis::of(call, 0)), x(Axis::of(call, 1)), windows(pool, y.count, x.count),
         patches(call.inputs[kX].size[1], y, x, C, kChunkPixels, 2), K(patches.depth()), panel(K * kPanel),
         other_panel((K + 1) * kPanel), part((K + 1) * kPanel), z(patches.max_pixels() * kPanel),
         z_tangent(kDual ? z.size() : 0) {}
@@ -36,8 +35,8 @@ class ConvReluPool {
       patches.for_chunks(at<S>(call.inputs[kX], t), team, [&](const Chunk& chunk) {
         convolve(chunk, panel, at<S>(call.inputs[kBias], t, first), z);
         if (kDual) convolve(chunk, other_panel, at<S>(call.tangents[kBias], t, first), z_tangent);
-        if (call.order != kBackward) pool == kMeanPool ? forward<kMeanPool>(t, chunk) : forward<kMaxPool>(t, chunk);
-        else if constexpr (!kDual) pool == kMeanPool ? backward<kMeanPool>(t, chunk) : backward<kMaxPool>(t, chunk);
+        if (pool == kNoPool) finish<kNoPool>(t, chunk);
+        else pool == kMeanPool ? finish<kMeanPool>(t, chunk) : finish<kMaxPool>(t, chunk);
       });
       if (call.order != kBackward) continue;
       team.sum<S>(other_panel, (K + 1) * step);
@@ -54,32 +53,47 @@ class ConvReluPool {
              into, step, Start<S>::by_column(bias)});
   }
 
+  template <Pool kPool>
+  void finish(Int t, const Chunk& chunk) const {
+    if (call.order != kBackward) forward<kPool>(t, chunk);
+    else if constexpr (!kDual) backward<kPool>(t, chunk);
+  }
+
+  // The pixels under one of the output.
+  template <Pool kPool>
+  static constexpr int kCell = kPool == kNoPool ? 1 : 4;
+
   // Calls body(offsets in z, offset in the task's output or -1, channel, activations, shares) for each vector of a
   // window.
   template <Pool kPool, class F>
   DCN_INLINE void for_windows(const Chunk& chunk, F body) const {
     const Int step = this->step, width = this->width, image_pixels = chunk.lines * x.count;
     const S *z = this->z, *z_tangent = this->z_tangent;
-    for (Int n = 0; n * image_pixels < chunk.pixels; ++n) {
-      const Int shift = n * image_pixels - chunk.line * x.count;
-      const Int out_shift = (chunk.image + n) * windows.out_height * windows.out_width;
-      for (Int line = chunk.line / 2; 2 * line < chunk.line + chunk.lines; ++line)
-        windows.for_line(line, [&](const Int(&pixels)[4], Int out) DCN_LAMBDA {
-          for (Int o = 0; o < width; o += kLanes<S>) {
-            Int offsets[4];
-            Activated<Number<V, kDual>> inputs[4];
-            V shares[4];
-            DCN_UNROLL
-            for (int i = 0; i < 4; ++i) {
-              offsets[i] = (pixels[i] + shift) * step + o;
-              if constexpr (kDual)
-                inputs[i] = activate(kRelu, Dual<V>{load(z + offsets[i]), load(z_tangent + offsets[i])});
-              else inputs[i] = activate(kRelu, load(z + offsets[i]));
-            }
-            pool_shares(kPool, inputs, shares);
-            body(offsets, out < 0 ? -1 : (out_shift + out) * O + o, o, inputs, shares);
-          }
-        });
+    const auto window = [&](const Int* pixels, Int shift, Int out) DCN_LAMBDA {
+      for (Int o = 0; o < width; o += kLanes<S>) {
+        Int offsets[kCell<kPool>];
+        Activated<Number<V, kDual>> inputs[kCell<kPool>];
+        V shares[kCell<kPool>] = {splat<S>(1)};
+        DCN_UNROLL
+        for (int i = 0; i < kCell<kPool>; ++i) {
+          offsets[i] = (pixels[i] + shift) * step + o;
+          if constexpr (kDual) inputs[i] = activate(kRelu, Dual<V>{load(z + offsets[i]), load(z_tangent + offsets[i])});
+          else inputs[i] = activate(kRelu, load(z + offsets[i]));
+        }
+        if constexpr (kPool != kNoPool) pool_shares(kPool, inputs, shares);
+        body(offsets, out < 0 ? -1 : out * O + o, o, inputs, shares);
+      }
+    };
+    if constexpr (kPool == kNoPool) {
+      for (Int pixel = 0, out = patches.first_pixel(chunk); pixel < chunk.pixels; ++pixel) window(&pixel, 0, out++);
+    } else {
+      for (Int n = 0; n * image_pixels < chunk.pixels; ++n) {
+        const Int shift = n * image_pixels - chunk.line * x.count;
+        const Int out_shift = (chunk.image + n) * windows.out_height * windows.out_width;
+        for (Int line = chunk.line / 2; 2 * line < chunk.line + chunk.lines; ++line)
+          windows.for_line(line, [&](const Int(&pixels)[4], Int out)
+                                     DCN_LAMBDA { window(pixels, shift, out < 0 ? -1 : out_shift + out); });
+      }
     }
   }
 
@@ -87,7 +101,8 @@ class ConvReluPool {
   void forward(Int t, const Chunk& chunk) const {
     S* output = at<S>(call.output, t, first);
     for_windows<kPool>(chunk, [&, width = width](auto&, Int out, Int o, auto& inputs, auto& shares) DCN_LAMBDA {
-      if (out >= 0) store(output + out, result(pooled(inputs, shares)), width - o);
+      if constexpr (kPool == kNoPool) store(output + out, result(inputs[0].output), width - o);
+      else if (out >= 0) store(output + out, result(pooled(inputs, shares)), width - o);
     });
   }
 
@@ -101,7 +116,7 @@ class ConvReluPool {
       const V upstream = out < 0 ? V{} : load(grad + out, width - o);
       V sum{};
       DCN_UNROLL
-      for (int i = 3; i >= 0; --i) {
+      for (int i = kCell<kPool> - 1; i >= 0; --i) {
         const V own = upstream * shares[i] * inputs[i].slope;
         store(dz + offsets[i], own);
         sum += own;

@@ -36,9 +36,10 @@ class DecoderMix {
         Gp(padded<S>(G)), Ip(padded<S>(I)), block(least(M, most(1, kBlockBytes / (H * Gp * sizeof(S))))),
         rows(call.order == kForward ? 0 : M * H),
         shared(T > 1 && call.inputs[kHidden].stride == 0 && M * H * Gp * Int{sizeof(S)} <= kSharedBytes),
-        hidden(M, G, I), hidden_tangent(M, G, I), exceptions(rows, G), owners(rows), bias(block * H),
-        z((shared ? M : block) * H * Gp), weight(rows * Ip), weight_tangent(moves(kWeight) ? rows * Ip : 0),
-        merged(M * Ip), dhidden(G * Ip), dweight(wants(kWeight) ? rows * Ip : 0), dbias(H), loose(H), dchoice(H) {
+        lambd(call.option("lambd")), hidden(M, G, I), hidden_tangent(M, G, I), exceptions(rows, G), owners(rows),
+        bias(block * H), z((shared ? M : block) * H * Gp), weight(rows * Ip),
+        weight_tangent(moves(kWeight) ? rows * Ip : 0), merged(M * Ip), dhidden(G * Ip),
+        dweight(wants(kWeight) ? rows * Ip : 0), dbias(H), loose(H), dchoice(H) {
     for (Int m = 0; m < block; ++m) copy(at<S>(call.inputs[kBias]), bias + m * H, H);
     for (Int m = 0, row = 0; row < rows; ++m)
       for (Int s = 0; s < H; ++s) owners[row++] = {m * G, s};
@@ -86,8 +87,8 @@ class DecoderMix {
       S* heads = z + (shared ? m * H * Gp : 0);
       if (fresh) {
         gemm<S>({count * H, Gp, I, at<S>(call.inputs[kWeight], 0, m * H * I), I, 1, hidden.by_width, Gp, heads, Gp,
-                 Start<S>::by_row(bias), S(call.options[0])});
-        if (call.order != kForward && call.options[0] > 0) exceptions.note(heads, m * H, count * H);
+                 Start<S>::by_row(bias), lambd});
+        if (call.order != kForward && lambd > 0) exceptions.note(heads, m * H, count * H);
       }
       for (Int g = 0; g < G && output && factors;)
         g += G - g > 3 * lanes ? combine<4>(factors, heads, m, count, g) : combine<1>(factors, heads, m, count, g);
@@ -256,6 +257,7 @@ class DecoderMix {
   const Call& call;
   const Int T, P, G, I, M, H /* heads */, Gp, Ip, block /* matrices at a time */, rows /* that a derivative needs */;
   const bool shared;
+  const S lambd;
   Code hidden, hidden_tangent;
   Exceptions<S> exceptions;
   Scratch<Owner> owners;

@@ -2,6 +2,9 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -12,6 +15,14 @@ namespace py = pybind11;
 
 namespace dcn {
 
+double Call::option(const char* name) const {
+  for (const Option& each : options)
+    if (!std::strcmp(each.name, name)) return each.value;
+  std::fprintf(stderr, "a kernel reads the option '%s', which its reference lacks\n", name);
+  std::abort();  // an exception could not leave the kernel's parallel region
+}
+
+// setup.py defines DCN_FOR_EACH_OP, from the files that have a reference.
 #define DCN_DECLARE(name) void name(const Call&);
 #define DCN_DECLARE_ALL DCN_FOR_EACH_OP(DCN_DECLARE) void run_program(const Program&);
 namespace baseline {
@@ -87,20 +98,29 @@ void read_tensors(const py::sequence& tensors, Tensor (&into)[kMaxInputs]) {
   for (std::size_t i = 0; i < count; ++i) into[i] = read_tensor(tensors[i]);
 }
 
+void read_options(const py::dict& options, Option* into) {
+  if (options.size() > kMaxOptions) throw py::value_error("an op has too many options");
+  for (const auto& [key, value] : options) {
+    const auto name = key.cast<std::string_view>();
+    if (name.size() >= sizeof into->name) throw py::value_error("an option's name is too long");
+    name.copy(into->name, name.size());
+    into++->value = value.cast<double>();
+  }
+}
+
 // A call bound to its kernel. It holds addresses, not tensors: whoever runs it keeps those alive.
 class Launch {
  public:
-  Launch(std::string_view op, int order, const py::tuple& options, const py::sequence& inputs, py::handle saved,
+  Launch(std::string_view op, int order, const py::dict& options, const py::sequence& inputs, py::handle saved,
          py::handle output, py::handle grad, const py::sequence& input_grads, const py::sequence& tangents,
          bool float64, int threads) {
     for (const Entry& entry : kEntries)
       if (entry.name == op) kernel_ = entry.builds[selected];
     if (!kernel_) throw py::value_error("there is no C++ kernel for " + std::string(op));
-    if (options.size() > kMaxOptions) throw py::value_error("an op has too many options");
     call_.order = static_cast<Order>(order);
     call_.float64 = float64;
     call_.threads = threads;
-    for (std::size_t i = 0; i < options.size(); ++i) call_.options[i] = options[i].cast<double>();
+    read_options(options, call_.options);
     read_tensors(inputs, call_.inputs);
     read_tensors(input_grads, call_.input_grads);
     read_tensors(tangents, call_.tangents);
@@ -159,12 +179,16 @@ PYBIND11_MODULE(_native, module) {
 #else
   module.attr("threaded") = false;
 #endif
+#ifdef DCN_X86
+  module.attr("is_amd") = __builtin_cpu_is("amd") != 0;
+#else
+  module.attr("is_amd") = false;
+#endif
   module.def("instruction_sets", &instruction_sets, "The instruction sets that this processor has, slowest first.");
-  module.def(
-      "instruction_set", [] { return instruction_sets()[selected]; }, "The instruction set in use.");
+  module.def("instruction_set", [] { return instruction_sets()[selected]; }, "The instruction set in use.");
   module.def("select_instruction_set", &select_instruction_set);
   py::class_<Launch>(module, "Launch")
-      .def(py::init<std::string_view, int, const py::tuple&, const py::sequence&, py::handle, py::handle, py::handle,
+      .def(py::init<std::string_view, int, const py::dict&, const py::sequence&, py::handle, py::handle, py::handle,
                     const py::sequence&, const py::sequence&, bool, int>())
       .def("run", &Launch::run, py::call_guard<py::gil_scoped_release>());
   py::class_<Instructions>(module, "Program")

@@ -10,7 +10,7 @@ constexpr Int kChunkPixels = 256, kPilots = 61;
 template <class S>
 void run(const Call& call) {
   const Int *size = call.inputs[0].size, N = size[1], C = size[4];
-  const Axis y = Axis::of(call.options, 0, size[2]), x = Axis::of(call.options, 1, size[3]);
+  const Axis y = Axis::of(call, 0), x = Axis::of(call, 1);
   const Int K = y.taps * x.taps * C, Kp = padded<S>(K + 1), count = N * y.count * x.count;
   parallel(call, 2.0 * size[0] * count * K * vectors<S>(K), [&](const Team& all) {
     Patches<S> patches(N, y, x, C, kChunkPixels);

@@ -76,8 +76,7 @@ class TaskConv2d {
  public:
   explicit TaskConv2d(const Call& call)
       : call(call), T(call.inputs[kX].size[0]), N(call.inputs[kX].size[1]), C(call.inputs[kX].size[4]),
-        O(call.inputs[kWeight].size[3]), y(Axis::of(call.options, 0, call.inputs[kX].size[2])),
-        x(Axis::of(call.options, 1, call.inputs[kX].size[3])), taps(y.taps * x.taps) {
+        O(call.inputs[kWeight].size[3]), y(Axis::of(call, 0)), x(Axis::of(call, 1)), taps(y.taps * x.taps) {
     if (!y.pointwise() || !x.pointwise()) return;
     y.size = y.count = N * y.size * x.size;  // one column of pixels, which divides anywhere
     N = x.size = x.count = 1;

@@ -6,7 +6,6 @@ namespace dcn::DCN_ISA {
 namespace {
 
 enum { kX, kWeight, kBias };
-enum { kEps, kCentred };
 
 constexpr Int kBlockRows = 64;  // summed apart before they join the total
 
@@ -17,7 +16,7 @@ void run(const Call& call) {
   constexpr Int lanes = kLanes<S>;
   const Int tasks = call.inputs[kX].size[0], rows = call.inputs[kX].size[1], D = call.inputs[kX].size[2];
   const Int strips = vectors<S>(D);
-  const S share = S(1) / D, eps = call.options[kEps], mean_share = call.options[kCentred] ? share : 0;
+  const S share = S(1) / D, eps = call.option("eps"), mean_share = call.option("centred") ? share : 0;
   parallel(call, 12.0 * tasks * rows * strips, [&](const Team& all) {
     const Scratch<N> standard(strips), gain(strips);
     const Scratch<V> sums(2 * strips);  // the gradients of the weight, then of the bias

@@ -26,8 +26,8 @@ class TaskNorm {
  public:
   explicit TaskNorm(const Call& call)
       : call(call), samples(call.inputs[0].size[1]), area(call.inputs[0].size[2] * call.inputs[0].size[3]),
-        C(call.inputs[0].size[4]), counted(Int(call.options[0]) * area), eps(call.options[1]),
-        pool(static_cast<Pool>(static_cast<int>(call.options[3]))),
+        C(call.inputs[0].size[4]), counted(Int(call.option("samples")) * area), eps(call.option("eps")),
+        pool(static_cast<Pool>(static_cast<int>(call.option("pool")))),
         windows(pool, call.inputs[0].size[2], call.inputs[0].size[3]), fold(choose_fold()),
         strips(vectors<S>(fold * C)), channels(strips), sums(2 * strips), block(2 * strips), weight(strips),
         variance(strips), inverse(strips), row(strips) {}
@@ -266,8 +266,8 @@ template <class S, bool kDual>
 void run(const Call& call) {
   const Int* x = call.inputs[0].size;
   parallel(call, 16.0 * x[0] * x[1] * x[2] * x[3] * x[4] / kLanes<S>, [&](const Team& all) {
-    if (call.options[2] == kRelu) run_tasks<S, kDual, kRelu>(call, all);
-    else if (call.options[2] == kElu) run_tasks<S, kDual, kElu>(call, all);
+    if (call.option("activation") == kRelu) run_tasks<S, kDual, kRelu>(call, all);
+    else if (call.option("activation") == kElu) run_tasks<S, kDual, kElu>(call, all);
     else run_tasks<S, kDual, kNoActivation>(call, all);
   });
 }

@@ -81,7 +81,8 @@ DCN_INLINE auto sum_over(Int n, F term) {
 template <class S, bool kDual>
 void run(const Call& call) {
   const Int *size = call.inputs[0].size, P = size[1], n = size[2] * size[3];
-  const Int rows = call.options[0], columns = call.options[1];
+  const Int rows = call.option("rows"), columns = call.option("columns");
+  const double eps = call.option("eps");
   parallel(call, 8.0 * size[0] * P * vectors<S>(n + rows * columns), [&](const Team& team) {
     const Resize<S> resize(size[2], size[3], rows, columns);
     const Scratch<S> tile(resize.needed ? n : 0);
@@ -98,7 +99,7 @@ void run(const Call& call) {
       const auto centred = [=](Int i, Int lanes) DCN_LAMBDA { return x(i, lanes) - mean; };
       const auto squares =
           sum_over<S>(n, [=](Int i, Int lanes) DCN_LAMBDA { return centred(i, lanes) * centred(i, lanes); });
-      const auto inverse = reciprocal(square_root(squares * (1.0 / n) + call.options[2]));
+      const auto inverse = reciprocal(square_root(squares * (1.0 / n) + eps));
       const auto factor = inverse * cast<double>(gain[p]);
       const auto scale = spread(factor);
 

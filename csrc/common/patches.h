@@ -11,9 +11,13 @@ namespace dcn::DCN_ISA {
 struct Axis {
   Int size, count, step, origin, taps, gap;
 
-  // Axis 0 or 1 of a window given as kernel, stride, padding and dilation, each (h, w).
-  static Axis of(const double* window, int axis, Int size) {
-    const Int kernel = window[axis], stride = window[2 + axis], padding = window[4 + axis], dilation = window[6 + axis];
+  // Axis 0 (down) or 1 (across) of the call's window on its first input, [T, N, H, W, C].
+  static Axis of(const Call& call, int axis) {
+    const Int size = call.inputs[0].size[2 + axis];
+    const Int kernel = call.option(axis ? "kernel_w" : "kernel_h"),
+              stride = call.option(axis ? "stride_w" : "stride_h"),
+              padding = call.option(axis ? "padding_w" : "padding_h"),
+              dilation = call.option(axis ? "dilation_w" : "dilation_h");
     return {size, (size + 2 * padding - dilation * (kernel - 1) - 1) / stride + 1, stride, -padding, kernel, dilation};
   }
 

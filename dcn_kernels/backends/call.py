@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 Options = tuple[int | float, ...]
+"""The numbers that an op's reference takes after its tensors."""
+
+WINDOW = ("kernel_h", "kernel_w", "stride_h", "stride_w", "padding_h", "padding_w", "dilation_h", "dilation_w")
+"""The names of the options that a reference takes as `*window`."""
 
 FORWARD, BACKWARD, DOUBLE_BACKWARD = range(3)
 NO_ACTIVATION, RELU, ELU = range(3)
@@ -32,7 +36,8 @@ class Call(NamedTuple):
 
     op: str
     order: int
-    options: Options
+    options: Mapping[str, int | float]
+    """By the names that the reference gives them."""
     inputs: Sequence[Tensor | None]
     saved: Tensor | None
     output: Tensor | None

@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from dcn_kernels.backends.call import MEAN_POOL
+from dcn_kernels.backends.call import MEAN_POOL, NO_POOL
 from dcn_kernels.backends.reference import conv_relu_pool as reference
 from dcn_kernels.backends.reference import patch_moments as moments_reference
 from dcn_kernels.ops.checks import Pair, Pool, check_shape, pool_code, pool_output, window, window_output
@@ -34,7 +34,9 @@ OP = Op(
     reference.conv_relu_pool,
     (True, True, True),
     _shape,
-    examples=[([(2, 2, 8, 8, 1), (2, 3, 3, 32, 1), (2, 32)], (MEAN_POOL, 3, 3, 1, 1, 1, 1, 1, 1))],
+    examples=[
+        ([(2, 2, 8, 8, 1), (2, 3, 3, 32, 1), (2, 32)], (pool, 3, 3, 1, 1, 1, 1, 1, 1)) for pool in (MEAN_POOL, NO_POOL)
+    ],
     couples=((), (), ()),
     constant_input=0,
     low_precision=True,
@@ -62,12 +64,10 @@ def conv_relu_pool(
     dilation: Pair = 1,
     pool: Pool = "mean",
 ) -> Tensor:
-    """`pool(task_conv2d(x, weight, bias, ...).relu())` with a 2x2 pool. It is fused if x needs no gradient."""
+    """`pool(task_conv2d(x, weight, bias, ...).relu())` with a 2x2 pool or none. It is fused if x needs no gradient."""
     check_shape("bias", bias, "T O", {})
     geometry = check_conv(x, weight, bias, stride, padding, dilation)
     _check_images(x, geometry)
-    if pool is None:
-        raise ValueError("pool must be 'mean', 'max' or 'max_ceil', not None")
     options = pool_code(pool, *window_output(x.shape[3], x.shape[4], *geometry)), *geometry
     y, _ = run(OP, options, x=x.permute(0, 1, 3, 4, 2), weight=weight.permute(0, 3, 4, 1, 2), bias=bias)
     return y.permute(0, 1, 4, 2, 3)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dcn_kernels.backends import fused
-from dcn_kernels.backends.call import BACKWARD, DOUBLE_BACKWARD, FORWARD, Call, Options
+from dcn_kernels.backends.call import BACKWARD, DOUBLE_BACKWARD, FORWARD, WINDOW, Call, Options
 
 Tensors = Sequence[Tensor | None]
 Shape = tuple[int, ...]
@@ -86,6 +87,14 @@ class Op:
     def name(self) -> str:
         return self.reference.__name__
 
+    @cached_property
+    def _option_names(self) -> list[str]:
+        parameters = list(inspect.signature(self.reference).parameters)[len(self.per_task) :]
+        return [name for each in parameters for name in (WINDOW if each == "window" else (each,))]
+
+    def _named(self, options: Options) -> dict[str, int | float]:
+        return dict(zip(self._option_names, options, strict=False))  # the reference may have more, with defaults
+
     def allocate(self, inputs: Sequence[Any], options: Options) -> tuple[Tensor, Tensor | None]:
         """The output, which has the first input's dtype, and the saved tensor, which is at least float32."""
         first = inputs[0]
@@ -97,17 +106,15 @@ class Op:
 
     def forward(self, backend: str, options: Options, inputs: Tensors) -> tuple[Tensor, Tensor | None]:
         output, saved = self.allocate(inputs, options)
-        fused(backend).launch(Call(self.name, FORWARD, options, self._dense(inputs), saved, output))
+        fused(backend).launch(Call(self.name, FORWARD, self._named(options), self._dense(inputs), saved, output))
         return output, saved
 
     def backward(
         self, backend: str, options: Options, needs: Sequence[bool], inputs: Tensors, saved: Tensor | None, grad: Tensor
     ) -> list[Tensor | None]:
         grads = _allocate(inputs, needs)
-        call = Call(
-            self.name, BACKWARD, options, self._dense(inputs), _dense(saved, False), None, _dense(grad, True), grads
-        )
-        fused(backend).launch(call)
+        read = self._dense(inputs), _dense(saved, False), None, _dense(grad, True), grads
+        fused(backend).launch(Call(self.name, BACKWARD, self._named(options), *read))
         return grads
 
     def double_backward(
@@ -129,7 +136,7 @@ class Op:
         *grads, output = results = _allocate([*inputs, grad], needs)
         if any(needs):
             read = self._dense(inputs), _dense(saved, False), output, _dense(grad, True), grads, self._dense(tangents)
-            fused(backend).launch(Call(self.name, DOUBLE_BACKWARD, options, *read))
+            fused(backend).launch(Call(self.name, DOUBLE_BACKWARD, self._named(options), *read))
         return results
 
     def _dense(self, inputs: Tensors) -> list[Tensor | None]:

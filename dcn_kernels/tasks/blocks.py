@@ -37,7 +37,7 @@ class Conv(NamedTuple):
         return len(self.x), len(self.weight), *window_output(*self.x.shape[2:], *window)
 
     def can_fold(self, axis: TaskAxis) -> bool:
-        """Whether a norm, a ReLU and a pool could follow without its output being stored, and would gain by it."""
+        """Whether a norm, a ReLU and any pool could follow without its output being stored, and would gain by it."""
         return (
             self.groups == 1
             and self.weight.shape[1:].numel() <= _SMALL_PATCH
@@ -121,7 +121,7 @@ class Normed(NamedTuple):
     def _foldable(self, axis: TaskAxis, has_own_weights: bool) -> Conv | None:
         """The convolution before the norm, if the whole block is one that `conv_relu_pool` computes."""
         conv = self.x
-        if not isinstance(conv, Conv) or self.activation != "relu" or not self.pool:
+        if not isinstance(conv, Conv) or self.activation != "relu":
             return None
         is_shared = not (has_own_weights or axis.varies(conv.weight, conv.bias))
         return conv if is_shared or self.call.source is Source.TASK else None

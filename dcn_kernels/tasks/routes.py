@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as fn
-from torch import Tensor
+from torch import Tensor, nn
 
+from dcn_kernels import backends
 from dcn_kernels.ops.attention import attention
 from dcn_kernels.ops.checks import pair
 from dcn_kernels.ops.task_conv2d import task_linear
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from dcn_kernels.tasks.router import Router
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_LEAST_PRODUCTS = 1 << 23  # what repays a launch from Python
 
 
 def _suits_kernels(x: Tensor, weight: Tensor) -> bool:
@@ -34,15 +36,40 @@ def _suits_kernels(x: Tensor, weight: Tensor) -> bool:
 
 def _linear(router: Router, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     axis = router.axis
-    if not (axis.varies(weight) and _suits_kernels(input, weight) and weight.dim() == 2):
+    if not (_suits_kernels(input, weight) and weight.dim() == 2):
         return NotImplemented
     if input.shape[-1:] != weight.shape[1:] or (bias is not None and bias.shape != weight.shape[:1]):
         return NotImplemented
+    if not axis.varies(weight):
+        return _shared_linear(router, input, weight, bias)
     with axis.outside():
         x = axis.take(input)
         rows = x if x.dim() == 3 else x.reshape(len(x), -1, x.shape[-1])
         y = task_linear(rows, axis.take(weight), axis.take(bias))
         return axis.give(y if x.dim() == 3 else y.view(*x.shape[:-1], -1))
+
+
+def _shared_linear(router: Router, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    """With one weight for all tasks it is a single product, which is left to torch unless the C++ kernel is faster."""
+    axis = router.axis
+    rows = axis.size * input.numel() // input.shape[-1]
+    if min(rows, *weight.shape) < 32 or rows * weight.numel() < _LEAST_PRODUCTS:
+        return NotImplemented
+    if axis.varies(bias) or (axis.is_batched and not axis.varies(input)) or modes(input)[1]:
+        return NotImplemented
+    if not all(_is_plain_float32(x) for x in (input, weight)):
+        return NotImplemented
+    if backends.choose(input) != "cpu" or not backends.fused("cpu").beats_blas():
+        return NotImplemented
+    with axis.outside():
+        x = axis.take(input)
+        y = task_linear(x.reshape(1, rows, -1), weight[None], None if bias is None else bias[None])
+        return axis.give(y.view(*x.shape[:-1], -1))
+
+
+def _is_plain_float32(x: Tensor) -> bool:
+    """Not a sparse tensor, nor a subclass such as a quantised weight."""
+    return type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and x.dtype == torch.float32
 
 
 def _conv2d(

@@ -99,7 +99,7 @@ def conv_relu_pool(rng, sizes, randn):
     window, kernel, size = _window(rng)
     size = [each + step for each, step in zip(size, window["stride"], strict=True)]
     tasks, channels, outputs = rng.choice(SMALL[:3]), rng.choice(SMALL[:3]), rng.choice(sizes)
-    x, pool = randn(tasks, rng.choice(SMALL[:3]), channels, *size), rng.choice(("mean", "max", "max_ceil"))
+    x, pool = randn(tasks, rng.choice(SMALL[:3]), channels, *size), rng.choice(("mean", "max", "max_ceil", None))
 
     def function(weight, bias):
         return dk.conv_relu_pool(x.to(weight.device, weight.dtype), weight, bias, pool=pool, **window)

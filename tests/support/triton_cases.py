@@ -96,6 +96,7 @@ MODELS = {
     "task_norm mean pool": lambda: norm_case((8, 5, 64, 7, 7), activation="relu", pool="mean"),
     "tile_norm resized": lambda: random_case(dk.tile_norm, (8, 9, 64, 64), (9,), (9,), size=(35, 80)),
     "conv_relu_pool dcn4": lambda: block_case((1, 160, 1, 28, 28), 64, 3, pool="mean"),
+    "conv_relu_pool no pool": lambda: block_case((1, 160, 1, 28, 28), 64, 3, pool=None),
     "conv_relu_pool colour": lambda: block_case((2, 5, 3, 21, 21), 32, 5, pool="max"),
 }
 

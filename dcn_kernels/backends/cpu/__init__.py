@@ -44,6 +44,11 @@ def describe() -> str:
     return f"{native.instruction_set()} (of {', '.join(native.instruction_sets())}), {threads} threads"
 
 
+def beats_blas() -> bool:
+    """Whether its matrix product is faster than torch's. MKL leaves AVX-512 unused on AMD's processors."""
+    return bool(native.is_amd and native.instruction_set() == "avx512" and torch.backends.mkl.is_available())
+
+
 def bind(call: Call) -> Any:
     """The call with its kernel. It holds the tensors' addresses, and does not keep them alive."""
     first: Any = call.inputs[0]

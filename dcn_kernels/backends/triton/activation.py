@@ -2,6 +2,7 @@
 """A function of each element, with its slope and its curvature."""
 
 from collections.abc import Iterator
+from operator import itemgetter
 
 import triton
 import triton.language as tl
@@ -70,7 +71,8 @@ def _activate(
 def passes(call: Call) -> Iterator[Pass]:
     (x,), (t_x,), (dx,) = call.inputs, call.tangents or (None,), call.input_grads or (None,)
     assert x is not None
-    (function, scale, negative_slope), tile = call.options, fit("activation")
+    function, scale, negative_slope = itemgetter("function", "scale", "negative_slope")(call.options)
+    tile = fit("activation")
     steps = -(-x.shape[1] // tile["BLOCK"])
     yield _activate(
         len(x) * steps, x=x, t_x=t_x, grad=call.grad, output=call.output, dx=dx,

@@ -243,7 +243,7 @@ def passes(call: Call) -> Iterator[Pass]:
     assert key is not None
     assert value is not None
     (batches, queries, rows, width), (_, keys, columns, value_width) = query.shape, value.shape
-    (scale, causal), tile = call.options, fit("attention")
+    scale, causal, tile = call.options["scale"], call.options["causal"], fit("attention")
     by_head, by_query = (False, False) if mask is None else (bool(size > 1) for size in mask.shape[1:3])
     heads = Heads(queries, keys, width, value_width, bool(causal), by_head, by_query, precision(query))
     arguments = dict[str, Any](

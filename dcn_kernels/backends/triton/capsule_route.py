@@ -227,7 +227,8 @@ def _iterations(
 
 
 def passes(call: Call) -> Iterator[Pass]:
-    (x, weight), (t_x, t_weight), iterations = call.inputs, call.tangents or (None, None), range(int(call.options[0]))
+    (x, weight), (t_x, t_weight) = call.inputs, call.tangents or (None, None)
+    iterations = range(int(call.options["iterations"]))
     assert x is not None
     assert weight is not None
     assert call.saved is not None

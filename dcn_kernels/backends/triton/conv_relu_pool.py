@@ -1,4 +1,4 @@
-"""The kernels of `task_conv2d` with a ReLU and a pool applied to each block before it leaves the registers."""
+"""The kernels of `task_conv2d` with a ReLU and any pool applied to each block before it leaves the registers."""
 
 from collections.abc import Iterator
 
@@ -8,4 +8,4 @@ from dcn_kernels.backends.triton.passes import Pass
 
 
 def passes(call: Call) -> Iterator[Pass]:
-    return task_conv2d.passes(call, pool=int(call.options[0]))
+    return task_conv2d.passes(call, relu=True, pool=int(call.options["pool"]))

@@ -161,7 +161,8 @@ def passes(call: Call) -> Iterator[Pass]:
     common = dict[str, Any](
         hidden=hidden, weight=weight, bias=bias, choice=choice,
         t_hidden=t_hidden, t_weight=t_weight, t_bias=t_bias, t_choice=t_choice,
-        grad=call.grad, lambd=float(call.options[0]), positions=positions, SIZES=Sizes(matrices, groups, heads, width),
+        grad=call.grad, lambd=float(call.options["lambd"]), positions=positions,
+        SIZES=Sizes(matrices, groups, heads, width),
         DUAL=call.order == DOUBLE_BACKWARD, PRECISION=precision(hidden), **tile,
     )  # fmt: skip
 

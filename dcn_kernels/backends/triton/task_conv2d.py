@@ -56,17 +56,17 @@ def _add_convolution(
 @kernel(writes=["result"], varying=["steps", "samples"])
 def _convolve(
     program, x, weight, bias, t_x, t_weight, t_bias, result, steps, samples, source_size, target_size,
-    SOURCES: tl.constexpr, TARGETS: tl.constexpr, WINDOW: tl.constexpr, POOL: tl.constexpr, PRECISION: tl.constexpr,
-    DUAL: tl.constexpr, TRANSPOSED: tl.constexpr,
+    SOURCES: tl.constexpr, TARGETS: tl.constexpr, WINDOW: tl.constexpr, RELU: tl.constexpr, POOL: tl.constexpr,
+    PRECISION: tl.constexpr, DUAL: tl.constexpr, TRANSPOSED: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr, BLOCK_O: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """A block of the convolution, of its tangent or of its transpose. A pool comes with a ReLU before it."""
+    """A block of the convolution, of its tangent or of its transpose. Only a ReLU can have a pool after it."""
     rest, out_block = peel(program, tl.cdiv(TARGETS, BLOCK_O))
     task, block = peel(rest, steps)
     place = slot_place(span(block, BLOCK_PIXELS)[:, None], samples, target_size, POOL)
     out = span(out_block, BLOCK_O)[None, :]
     zero = tl.zeros((BLOCK_PIXELS, BLOCK_O), tl.float32)
-    if not DUAL or POOL != pooling.NO_POOL:
+    if not DUAL or RELU:
         z = _add_convolution(
             zero, x, weight, task, place, out, source_size, SOURCES, TARGETS, WINDOW, TRANSPOSED, PRECISION, BLOCK_K
         )
@@ -80,7 +80,7 @@ def _convolve(
             values, x, t_weight, task, place, out, source_size, SOURCES, TARGETS, WINDOW, False, PRECISION, BLOCK_K
         )
         values += load(t_bias, task, out, out < TARGETS)
-    if POOL != pooling.NO_POOL:
+    if RELU:
         y, slope, _ = activate(z, pooling.RELU)
         values = pool(slope * values if DUAL else y, y, place[3], POOL)
     pixel, exists = pooled_pixel(first_slots(block, BLOCK_PIXELS, POOL), samples, target_size, POOL)
@@ -90,10 +90,10 @@ def _convolve(
 @kernel(writes=["d_weight", "d_bias"], varying=["splits", "steps", "samples"])
 def _filter_grads(
     program, x, weight, bias, grad, d_weight, d_bias, splits, steps, samples, source_size, target_size,
-    SOURCES: tl.constexpr, TARGETS: tl.constexpr, WINDOW: tl.constexpr, POOL: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_PIXELS: tl.constexpr, BLOCK_O: tl.constexpr, BLOCK_K: tl.constexpr,
+    SOURCES: tl.constexpr, TARGETS: tl.constexpr, WINDOW: tl.constexpr, RELU: tl.constexpr, POOL: tl.constexpr,
+    PRECISION: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_O: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """A block of the gradients of weight and bias, over a share of a task's pixels. A pool's input is made again."""
+    """A block of the gradients of weight and bias, over a share of a task's pixels. A ReLU's input is made again."""
     ENTRIES: tl.constexpr = 1 if d_weight is None else WINDOW.kernel_h * WINDOW.kernel_w * SOURCES
     rest, entry_block = peel(program, tl.cdiv(ENTRIES, BLOCK_K))
     part, out_block = peel(rest, tl.cdiv(TARGETS, BLOCK_O))
@@ -105,7 +105,7 @@ def _filter_grads(
         place = slot_place(slot, samples, target_size, POOL)
         pixel, exists = pooled_pixel(slot, samples, target_size, POOL)
         incoming = fetch(grad, task, pixel * TARGETS + out[None, :], exists & (out < TARGETS)[None, :])
-        if POOL != pooling.NO_POOL:
+        if RELU:
             z = _add_convolution(
                 tl.zeros((BLOCK_PIXELS, BLOCK_O), tl.float32), x, weight, task, place, out[None, :], source_size,
                 SOURCES, TARGETS, WINDOW, False, PRECISION, BLOCK_K,
@@ -121,7 +121,7 @@ def _filter_grads(
     store(d_bias, part, out, (out < TARGETS) & (entry_block == 0), summed)
 
 
-def passes(call: Call, pool: int = NO_POOL) -> Iterator[Pass]:
+def passes(call: Call, relu: bool = False, pool: int = NO_POOL) -> Iterator[Pass]:
     x, weight, bias = call.inputs
     assert x is not None
     assert weight is not None
@@ -140,7 +140,7 @@ def passes(call: Call, pool: int = NO_POOL) -> Iterator[Pass]:
         return tasks * blocks(targets, tile["BLOCK_O"]), dict(
             steps=blocks(slots, tile["BLOCK_PIXELS"]), samples=samples,
             source_size=source_size, target_size=target_size, SOURCES=sources, TARGETS=targets,
-            WINDOW=window, POOL=pool, PRECISION=multiply, **tile,
+            WINDOW=window, RELU=relu, POOL=pool, PRECISION=multiply, **tile,
         )  # fmt: skip
 
     if dx is not None:

@@ -115,7 +115,7 @@ def _sum_columns(
 
 
 def passes(call: Call) -> Iterator[Pass]:
-    (x, weight, bias), (eps, centred) = call.inputs, call.options
+    (x, weight, bias), eps, centred = call.inputs, call.options["eps"], call.options["centred"]
     assert x is not None
     (tasks, rows, width), tile = x.shape, fit("task_layer_norm")
     (t_x, t_weight, t_bias), (dx, d_weight, d_bias) = call.tangents or (None,) * 3, call.input_grads or (None,) * 3

@@ -13,6 +13,7 @@ and each program of a later pass adds the parts up.
 """
 
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import triton
@@ -237,7 +238,8 @@ def _normalise(
 
 def passes(call: Call, groups: int = 1) -> Iterator[Pass]:
     """x may have its samples in `groups`, and then has no saved moments: every order finds them again."""
-    (x, weight, bias), (supporting, eps, activation, pooling) = call.inputs, call.options
+    x, weight, bias = call.inputs
+    supporting, eps, activation, pooling = itemgetter("samples", "eps", "activation", "pool")(call.options)
     assert x is not None
     (t_x, t_weight, t_bias), (dx, d_weight, d_bias) = call.tangents or (None,) * 3, call.input_grads or (None,) * 3
     tasks, samples, height, width, channels = x.shape

@@ -60,7 +60,7 @@ def _resize(source: Tensor, target: Tensor, transposed: bool) -> Iterator[Pass]:
 
 
 def passes(call: Call) -> Iterator[Pass]:
-    tiles, (rows, columns, eps) = call.inputs[0], call.options
+    tiles, rows, columns = call.inputs[0], call.options["rows"], call.options["columns"]
     assert tiles is not None
     tasks, positions = tiles.shape[:2]
     output, grad = call.output, call.grad
@@ -75,7 +75,8 @@ def passes(call: Call) -> Iterator[Pass]:
     d_tiles, d_gain, d_shift = call.input_grads or (None,) * 3
     of_gain, of_shift = Parts(d_gain, tasks, shared=True), Parts(d_shift, tasks, shared=True)
     inputs, tangents = per_task([tiles[..., None], *call.inputs[1:]]), per_task(list(call.tangents))
-    options, grads = (1, eps, NO_ACTIVATION, NO_POOL), (d_tiles, of_gain.rows, of_shift.rows)
+    options = {"samples": 1, "eps": call.options["eps"], "activation": NO_ACTIVATION, "pool": NO_POOL}
+    grads = (d_tiles, of_gain.rows, of_shift.rows)
     norm = Call(call.op, call.order, options, inputs, None, output, grad, grads, tangents)
     yield from (*task_norm.passes(norm, positions), *of_gain.add(), *of_shift.add())
     if output is not None and call.output is not None and output is not call.output:

@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """Where a convolution's window falls, and the matrix of patches that it sees, read in place."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import triton
@@ -32,8 +32,9 @@ class Geometry(NamedTuple):
     after: tuple[int, int]
 
     @classmethod
-    def of(cls, x: Tensor, options: Sequence[float]) -> "Geometry":
-        window, (samples, height, width) = Window(*map(int, options[-8:])), x.shape[1:4]
+    def of(cls, x: Tensor, options: Mapping[str, float]) -> "Geometry":
+        window = Window(**{name: int(options[name]) for name in Window._fields})
+        samples, height, width = x.shape[1:4]
         check_axis(samples * height * width)
         rows, columns = (
             (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1

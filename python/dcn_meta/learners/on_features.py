@@ -51,7 +51,7 @@ class OnFeatures(Learner[Any]):
             return super().meta_loss(support_x, support_y, query_x, query_y)
         features = self._embed(torch.cat((support_x, query_x), 1))
         targets = classes.gather(1, torch.cat((support_y, query_y), 1))
-        logits = self.classifier(features.flatten(0, 1))
+        logits = tasks.run(self.classifier, {}, features).flatten(0, 1)
         support, queries = features.detach().split((support_x.shape[1], query_x.shape[1]), 1)
         loss = self.learner.meta_loss(support, support_y, queries, query_y)
         return loss + fn.cross_entropy(logits, targets.flatten(), label_smoothing=_LABEL_SMOOTHING)

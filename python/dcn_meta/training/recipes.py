@@ -61,7 +61,7 @@ def _default_recipe(data: DataSettings) -> Values:
     match data.name:
         case "sinusoid":
             # Early steps on the noisy gradient of a few queries can kill most of a layer's ReLUs, for good.
-            values = {"steps": 18_000, "optimizer.lr": 5e-3, "optimizer.beta2": 0.99, "schedule.warmup": 0.02}
+            values = {"steps": 28_000, "optimizer.lr": 5e-3, "optimizer.beta2": 0.99, "schedule.warmup": 0.02}
             values["data.train_queries"] = None if data.queries else 40
         case "omniglot":
             values = {"steps": 8700, "tasks": 8, "optimizer.lr": 3e-3, "data.shift": 2, "data.mirror": True}
