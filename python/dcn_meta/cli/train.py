@@ -35,7 +35,7 @@ def train(
     split: Annotated[str | None, _data("Omniglot: vinyals, random or lake.")] = None,
     turn_test: Annotated[bool | None, _data("Omniglot: rotate test characters too.", "--turn-test/--upright")] = None,
     shift: Annotated[int | None, _data("Omniglot: move training images by up to this many pixels.")] = None,
-    distort: Annotated[float | None, _data("Omniglot: turn, shear and stretch them by up to this share.")] = None,
+    distort: Annotated[float | None, _data("Omniglot: turn, stretch and bend them by up to this share.")] = None,
     mirror: Annotated[bool | None, _data("Omniglot: train on mirror images too, as new classes.")] = None,
     backbone: Annotated[str | None, _data("Folder: learn on the features of this frozen timm model.")] = None,
     size: Annotated[int | None, _data("Folder: the side of the images, without a backbone.")] = None,
@@ -43,7 +43,7 @@ def train(
     rotate: Annotated[bool | None, _data("Folder: train on quarter turns too, as new classes.")] = None,
     method: Annotated[str | None, _learner("Such as dcn, maml, leo, lgm, proto or matching.")] = None,
     model: Annotated[
-        str | None, _learner("dcn4, dcn6, leo4, leo6, conv4, conv6, wide, densenet, mlp or sinusoid.")
+        str | None, _learner("dcn4, dcn6, leo4, leo6, conv4, conv5, conv6, wide, densenet, mlp or sinusoid.")
     ] = None,
     inner_steps: Annotated[int | None, _learner("Inner steps in training.")] = None,
     eval_steps: Annotated[int | None, _learner("Inner steps in evaluation.")] = None,

@@ -53,16 +53,18 @@ def photo_augment(x: Tensor, draws: Draws, name: str, *, size: int) -> Tensor:
 
 
 def random_distortion(x: Tensor, draws: Draws, name: str, *, limit: float, shift: int) -> Tensor:
-    """Give each drawing its own affine map, which turns, shears and stretches it, and moves it by up to `shift` pixels.
+    """Turn, shear, stretch and bend each drawing in its own way, and move it by up to `shift` pixels.
 
-    Each entry of the map's matrix differs from the identity's by up to `limit`.
+    An affine map, whose entries differ from the identity's by up to `limit`, places a grid of 4x4 points. Each then
+    moves by up to a quarter of `limit` times the side, and the pixels follow smoothly.
     """
     images, samples = as_inputs(x).flatten(0, 1), x.shape[1]
     linear = draws.uniform(f"{name} distortion", -limit, limit, samples, 2, 2) + torch.eye(2, device=x.device)
     offset = draws.uniform(f"{name} shift", -1, 1, samples, 2, 1) * (2 * shift / x.shape[-1])
-    grid = fn.affine_grid(torch.cat((linear, offset), -1).flatten(0, 1), list(images.shape), align_corners=False)
-    # Bilinear samples would blur the strokes, which are sharp in testing.
-    return fn.grid_sample(images, grid, "bicubic", align_corners=False).clamp_(0, 1).view(x.shape)
+    points = fn.affine_grid(torch.cat((linear, offset), -1).flatten(0, 1), [len(images), 1, 4, 4], align_corners=True)
+    points += draws.uniform(f"{name} bend", -limit / 2, limit / 2, samples, 4, 4, 2).flatten(0, 1)
+    grid = fn.interpolate(points.movedim(3, 1), x.shape[-2:], mode="bilinear", align_corners=True).movedim(1, 3)
+    return fn.grid_sample(images, grid, align_corners=True).view(x.shape)
 
 
 def task_augment(x: Tensor, draws: Draws, name: str, *, poses: int = 2) -> Tensor:

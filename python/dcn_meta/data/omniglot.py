@@ -27,7 +27,7 @@ ARCHIVES = {
 }
 SCHEMES = ("vinyals", "random", "lake")
 
-_SIDE = 28
+_SIDE, _FULL_SIDE = 28, 105
 _DRAWINGS = 20
 _CHARACTERS = {"images_background": 964, "images_evaluation": 659}
 _VAL = {"Armenian", "Bengali", "Early_Aramaic", "Hebrew", "Mkhedruli_(Georgian)"}
@@ -50,7 +50,8 @@ class Omniglot(TaskSet):
         mirror: In training, make the mirror image of each quarter turn a class too.
         alphabet_share: The share of training episodes that stay inside one alphabet, and so are harder, where
             `within_alphabet` is None.
-        distort: Turn, shear and stretch each training image at random, by up to this share of its size.
+        distort: Turn, shear, stretch and bend each training image at random, by up to this share of its size.
+        resolution: The side of the images, in place of 28. The drawings have 105 pixels.
     """
 
     input_shape = (1, _SIDE, _SIDE)
@@ -68,17 +69,22 @@ class Omniglot(TaskSet):
         mirror: bool = False,
         alphabet_share: float = 0.0,
         distort: float = 0.0,
+        resolution: int = _SIDE,
     ) -> None:
         check_choice("scheme", scheme, SCHEMES)
         check_count("shift", shift, 0)
-        if shift > _SIDE // 2:
-            raise ValueError(f"shift must be at most {_SIDE // 2} pixels, not {shift}")
+        check_count("resolution", resolution, 1)
+        if resolution > _FULL_SIDE:
+            raise ValueError(f"resolution must be at most {_FULL_SIDE} pixels, not {resolution}")
+        if shift > resolution // 2:
+            raise ValueError(f"shift must be at most {resolution // 2} pixels, not {shift}")
         if not 0 <= alphabet_share <= 1:
             raise ValueError(f"alphabet_share must be from 0 to 1, not {alphabet_share}")
         if not 0 <= distort < 0.5:  # from there on, an image could collapse to a line
             raise ValueError(f"distort must be from 0 to less than 0.5, not {distort}")
         self.scheme, self.turn_test, self.shift, self.within_alphabet = scheme, turn_test, shift, within_alphabet
         self.mirror, self.alphabet_share, self.distort = mirror, alphabet_share, distort
+        self.input_shape, self.preprocess = (1, resolution, resolution), Preprocess("omniglot", resolution)
         root = download() if path is None else existing(path)
         background, evaluation = (_drawings(root, part) for part in ARCHIVES)
         files = background + evaluation
@@ -100,6 +106,7 @@ class Omniglot(TaskSet):
             self._augmentation() if training else as_inputs,
             poses,
             alphabet_share=float(share if self.within_alphabet is None else self.within_alphabet),
+            one_pose=training and self.scheme == "lake",
         )
 
     def _augmentation(self) -> Transform:
@@ -160,7 +167,7 @@ def _split(scheme: str, characters: list[str], evaluation: set[str]) -> Splits:
 class _OmniglotSource(ClassSource):
     """Class c is character `c // poses` in pose `c % poses`: four quarter turns, then the same of its mirror image.
 
-    Poses are applied as episodes are drawn.
+    Poses are applied as episodes are drawn. With `one_pose`, an episode inside an alphabet has one for all its classes.
     """
 
     def __init__(
@@ -171,10 +178,11 @@ class _OmniglotSource(ClassSource):
         transform: Transform,
         poses: int,
         alphabet_share: float,
+        one_pose: bool,
     ) -> None:
-        super().__init__(protocol, Omniglot.input_shape, samples, characters, transform)
-        self._poses, self._alphabet_share = poses, alphabet_share
-        pixels = torch.arange(_SIDE**2).view(_SIDE, _SIDE)
+        super().__init__(protocol, tuple(samples.shape[1:]), samples, characters, transform)
+        self._poses, self._alphabet_share, self._one_pose = poses, alphabet_share, one_pose
+        pixels = torch.arange(samples[0].numel()).view(samples.shape[2:])
         posed = [image.rot90(turn).flatten() for image in (pixels, pixels.flip(1)) for turn in range(4)]
         self._posed = torch.stack(posed[:poses])
         alphabets = list(group_rows(map(_alphabet, characters)).values())
@@ -201,7 +209,10 @@ class _OmniglotSource(ClassSource):
         whole = len(self._ranges) - 1
         within = draws.uniform("within alphabet", 0, 1, 1) < self._alphabet_share
         first, count = self._ranges[draws.integers("alphabet", max(1, whole), 1).where(within, whole)].unbind(-1)
-        return first + draws.distinct("classes", count, self.ways)
+        if not self._one_pose:
+            return first + draws.distinct("classes", count, self.ways)
+        step = torch.where(within, self._poses, 1)
+        return first + draws.integers("pose", step, 1) + step * draws.distinct("classes", count // step, self.ways)
 
     def _rows(self, draws: Draws, classes: Tensor) -> Tensor:
         return super()._rows(draws, classes // self._poses)

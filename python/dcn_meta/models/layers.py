@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as fn
 from torch import Tensor, nn
 
 MAX_SIDE = 1024
@@ -36,6 +37,53 @@ class PixelMean(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x.movedim(1, 3)[:, : self.corner, : self.corner].mean((1, 2))
+
+
+class CropToInk(nn.Module):
+    """Resamples drawings on a background of 0 to `side` x `side`, by the mean and the spread of their ink.
+
+    A drawing's aspect ratio falls to its root. In training the crop also moves and stretches a little, at random.
+    """
+
+    def __init__(self, side: int) -> None:
+        super().__init__()
+        self.side = side
+
+    def forward(self, x: Tensor) -> Tensor:
+        (left, width), (top, height) = _ink_moments(x.sum((1, 2))), _ink_moments(x.sum((1, 3)))
+        centre, spread = torch.stack((left, top), 1), torch.stack((width, height), 1)
+        reach = 2.5 * (spread * spread.amax(1, keepdim=True)).sqrt()
+        if self.training:
+            centre = centre + reach * (torch.rand_like(centre) - 0.5) * 0.15
+            reach = reach * (1 + (torch.rand_like(reach) - 0.5) * 0.25)
+        places = centre[..., None] + reach[..., None] * _pixel_centres(self.side, x)
+        across, down = (_resampling(places[:, axis], x.shape[3 - axis], reach[:, axis]) for axis in range(2))
+        return down[:, None] @ x @ across[:, None].mT
+
+
+def _pixel_centres(size: int, like: Tensor) -> Tensor:
+    """On an axis from -1 to 1."""
+    return (2 * torch.arange(size, dtype=like.dtype, device=like.device) + 1) / size - 1
+
+
+def _ink_moments(profile: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and standard deviation `[N]` of the place of the ink, from its amounts `[N, size]` along one axis."""
+    shares, places = fn.normalize(profile.abs(), 1), _pixel_centres(profile.shape[1], profile)
+    mean = (shares * places).sum(1)
+    return mean, ((shares * (places - mean[:, None]).square()).sum(1) + len(places) ** -2).sqrt()
+
+
+def _resampling(places: Tensor, size: int, reach: Tensor) -> Tensor:
+    """The matrices `[N, side, size]` of a triangle filter, which is as wide as the larger of a new and an old pixel."""
+    step = (2 * reach / places.shape[1]).clamp(min=2 / size)[:, None, None]
+    return (1 - (places[..., None] - _pixel_centres(size, places)).abs() / step).relu() * (2 / size / step)
+
+
+class UnitLength(nn.Module):
+    """Scales vectors to a length of 1."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return fn.normalize(x)
 
 
 class FlattenPixels(nn.Module):

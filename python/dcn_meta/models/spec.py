@@ -32,9 +32,9 @@ class LearnerSpec:
 
     Args:
         method: A name in `dcn_meta.models.METHODS`.
-        network: `conv4` is each method's own small convolutional network, `conv6` that of DCN6 and LEO6, `densenet`
-            the miniImageNet DCN, and `sinusoid` the DCN paper's regressor. `mlp` takes vectors, and `wide`
-            is `mlp` behind a convolutional embedding that trains as a classifier of all the training classes.
+        network: `conv4` is each method's own small convolutional network, `conv5` ProtoNet's for drawings, `conv6`
+            that of DCN6 and LEO6, `densenet` the miniImageNet DCN, and `sinusoid` the DCN paper's regressor. `mlp`
+            takes vectors, and `wide` is `mlp` behind an embedding that trains to classify all the training classes.
         input_shape: The shape of one sample.
         outputs: The number of ways, or of regression outputs.
         classes: The number of training classes, which only `wide` uses.

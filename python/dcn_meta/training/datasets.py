@@ -31,6 +31,7 @@ def open_data(settings: DataSettings, device: torch.device, memory: Mapping[str,
             mirror=settings.mirror,
             alphabet_share=settings.alphabet_share,
             distort=settings.distort,
+            resolution=settings.resolution,
         )
     if path is None:
         raise ValueError(f"{name} needs --data, the folder that holds its images")

@@ -60,23 +60,34 @@ class _Average(nn.ModuleList):
 
 
 def choose_members(candidates: Iterable[Learner], source: Source, episodes: int) -> list[int]:
-    """The positions of the candidates to keep, best first.
+    """The positions of the candidates to keep, which come in the order of training.
 
-    They are ranked by their score on `source`; going down the ranking, each is kept unless it lowers the score of
-    the ensemble. Every candidate runs once, so they can be loaded one at a time.
+    The ensemble starts as the last candidate, or as the best if that beats it. The others are tried from the best down,
+    and join if they beat the ensemble without them. Every candidate runs once, so they can be loaded one at a time.
     """
     outputs = []
     for candidate in candidates:
         output, target = map(torch.cat, zip(*answers(candidate, source, range(episodes), None), strict=True))
         outputs.append(output)
 
-    def merit(members: list[int]) -> float:
-        average = _average([outputs[member] for member in members], source.classification)
-        return Score.of(task_scores(average, target), source.classification).merit
+    def scores(*members: int) -> Tensor:
+        return task_scores(_average([outputs[member] for member in members], source.classification), target)
 
-    first, *rest = sorted(range(len(outputs)), key=lambda member: (merit([member]), member), reverse=True)
-    kept, best = [first], merit([first])
-    for member in rest:
-        if (found := merit([*kept, member])) >= best and math.isfinite(found):
-            kept, best = [*kept, member], found
+    kind, last = source.classification, len(outputs) - 1
+    ranking = sorted(range(last + 1), key=lambda member: (Score.of(scores(member), kind).merit, member), reverse=True)
+    kept = [ranking[0] if _beats(scores(ranking[0]), scores(last), kind) else last]
+    for member in ranking:
+        if member not in kept and _beats(scores(*kept, member), scores(*kept), kind):
+            kept.append(member)
     return kept
+
+
+def _beats(new: Tensor, old: Tensor, classification: bool) -> bool:
+    """Whether scores are better than others on the same tasks, by more than the 95% interval of their difference.
+
+    A smaller gain is as a rule the luck of the validation tasks, and is lost on others.
+    """
+    if more_finite := int(new.isfinite().sum() - old.isfinite().sum()):
+        return more_finite > 0
+    gain = Score.of((new - old).nan_to_num(0, 0, 0), classification)
+    return gain.merit > gain.ci95

@@ -92,7 +92,10 @@ def answers(learner: Learner, source: Source, episodes: range, tasks: int | None
         for start in episodes[::tasks]:
             batch = source.batch(start, min(tasks, episodes.stop - start))
             with torch.no_grad():
-                output = answer(batch.support_x, batch.support_y, batch.query_x)
+                # The first call compiles and checks kernels, so it is never a recorded one.
+                output = (answer if start > episodes.start else learner)(
+                    batch.support_x, batch.support_y, batch.query_x
+                )
             yield output, batch.query_y
     finally:
         for module, training in modes.items():

@@ -27,7 +27,7 @@ def migrate(stored: Mapping[str, Any], stored_format: int, method: object = None
     if stored_format < 3:
         values.setdefault("learner.codes_only", False)
         if "data.shift" in values:
-            values.setdefault("data.distort", 0.0)
+            values = {"data.distort": 0.0, "data.resolution": 28} | values
         if "optimizer.weight_decay" in values:
             values.setdefault("optimizer.decoupled", False)
         old = {name: values.pop(name) for name in ("learner.last_latent_lr", "learner.last_conv_lr") if name in values}

@@ -16,6 +16,13 @@ from dcn_meta.training.settings import DataSettings, Settings
 
 _BATCH_IMAGES, _MOST_EPOCHS = 120, 30
 _LEAST_STEPS, _MOST_STEPS = 200, 3000
+_ADAMW: Values = {
+    "optimizer.lr": 3e-3,
+    "optimizer.weight_decay": 0.05,
+    "optimizer.decoupled": True,
+    "schedule.warmup": 0.05,
+    "schedule.linear_from": 0.1,
+}
 
 
 def resolve(chosen: Mapping[str, Any]) -> Settings:
@@ -24,36 +31,50 @@ def resolve(chosen: Mapping[str, Any]) -> Settings:
         raise ValueError("name a data set, as in `dcn train sinusoid`, or give a settings file that has data.name")
     name = chosen["data.name"]
     kind: Any = "synthetic" if name in SYNTHETIC else name
-    task = _task(kind, bool(chosen.get("data.backbone")))
+    task = _task(kind, chosen)
     settings = Settings.of({**task, **chosen})  # so that the recipes see only values of the right type
     data, method = settings.data, find_method(settings.learner.method)
-    is_wide = (kind, settings.recipe) == ("folder", "default") and not data.backbone and "wide" in networks_of(method)
-    usual = "wide" if is_wide else method.own_networks.get(kind, settings.learner.network)
-    network = chosen.get("learner.network", usual)
+    network = chosen.get("learner.network", _usual_network(kind, settings))
     experiment = Experiment(kind, network, data.ways, data.shots, data.queries, bool(data.within_alphabet))
     if settings.recipe == "paper":
         recipe = _paper_recipe(data) | method.paper_recipe(experiment)
     else:
         recipe = _default_recipe(data) | method.default_recipe(experiment)
-        recipe |= _classifier_recipe(data) if network == "wide" else {}
+        if network == "wide":
+            recipe |= _classifier_recipe(data)
+        if (kind, network) == ("omniglot", "conv5"):
+            recipe |= _within_alphabet_recipe()
     return Settings.of({**task, "learner.network": network, **recipe, **chosen})
 
 
-def _task(kind: object, has_backbone: bool) -> Values:
-    """The usual task, method and network, under both recipes."""
+def _task(kind: object, chosen: Mapping[str, Any]) -> Values:
+    """The usual task, method and network."""
+    is_lake = (chosen.get("data.split"), chosen.get("recipe", "default")) == ("lake", "default")
     match kind:
         case "sinusoid":
             return {"learner.method": "dcn", "learner.network": "sinusoid", "data.shots": 5, "tasks": 25}
         case "miniimagenet":
             return {"learner.method": "dcn", "learner.network": "conv4", "data.augment": True, "tasks": 8}
-        case "folder" if has_backbone:
+        case "folder" if chosen.get("data.backbone"):
             return {"learner.method": "proto", "learner.network": "mlp", "tasks": 16}
         case "folder":
             return {"learner.method": "proto", "learner.network": "conv4", "data.augment": True, "tasks": 4}
         case "synthetic":
             return {"learner.method": "lgm", "learner.network": "mlp", "data.shots": 5}
+        case "omniglot" if is_lake and chosen.get("learner.network", "conv5") == "conv5":
+            return {"learner.method": "proto", "learner.network": "conv4"}
         case _:
             return {"learner.method": "dcn", "learner.network": "conv4"}
+
+
+def _usual_network(kind: str, settings: Settings) -> str:
+    data, method = settings.data, find_method(settings.learner.method)
+    if settings.recipe == "default":
+        if kind == "folder" and not data.backbone and "wide" in networks_of(method):
+            return "wide"
+        if (kind, data.split) == ("omniglot", "lake") and "conv5" in method.networks:
+            return "conv5"
+    return method.own_networks.get(kind, settings.learner.network)
 
 
 def _default_recipe(data: DataSettings) -> Values:
@@ -83,8 +104,13 @@ def _classifier_recipe(data: DataSettings) -> Values:
     """For the `wide` network, whose embedding learns best from many classes in a step, with few images of each."""
     tasks = max(2, round(_BATCH_IMAGES / (data.ways * (data.shots + 1))))
     values = {"steps": _MOST_STEPS, "tasks": tasks, "data.train_ways": None, "data.train_queries": 1, "weights": "last"}
-    optimizer = {"optimizer.lr": 3e-3, "optimizer.weight_decay": 0.05, "optimizer.decoupled": True}
-    return values | optimizer | {"schedule.warmup": 0.05, "schedule.linear_from": 0.1, "learner.eval_steps": 10}
+    return values | _ADAMW | {"learner.eval_steps": 10}
+
+
+def _within_alphabet_recipe() -> Values:
+    """For the `conv5` network, which overfits Omniglot unless the drawings are distorted."""
+    images = {"data.resolution": 56, "data.distort": 0.2, "data.shift": 0}
+    return {"steps": 10_000, "tasks": 4, "data.train_ways": None, "data.alphabet_share": 0.75, **images, **_ADAMW}
 
 
 def steps_for(settings: Settings, images: int) -> int:

@@ -56,10 +56,12 @@ class DataSettings(EpisodeSettings):
     """Omniglot: rotate test characters too."""
     within_alphabet: bool | None = None
     """Omniglot: draw each task from one alphabet. None does so on the `lake` split."""
+    resolution: int = 28
+    """Omniglot: the side of the images."""
     shift: int = 0
     """Omniglot: move training images by up to this many pixels."""
     distort: float = 0.0
-    """Omniglot: turn, shear and stretch training images by up to this share of their size."""
+    """Omniglot: turn, shear, stretch and bend training images by up to this share of their size."""
     mirror: bool = False
     """Omniglot: train on mirror images too, as new classes."""
     alphabet_share: Fraction = 0.0

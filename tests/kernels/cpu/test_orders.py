@@ -158,3 +158,28 @@ def test_patch_moments(window, dtype):
     with dk.use_backend("cpu"):
         actual = [each.double() for each in dk.patch_moments(x.to(dtype), *window)]
     assert_agree(actual, expected, 1e-12 if dtype == torch.float64 else 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("x", "states", "window"),
+    [
+        ((2, 5, 40, 7, 7), 4, {"kernel_size": 3, "padding": 1}),
+        ((1, 3, 16, 13, 30), 2, {"kernel_size": (5, 2), "stride": (2, 1), "padding": (2, 0), "dilation": (1, 3)}),
+        ((3, 300, 19, 1, 1), 5, {"kernel_size": 1}),
+        ((1, 2, 17, 9, 8), 3, {"kernel_size": 1, "stride": 2}),
+    ],
+)
+@pytest.mark.parametrize("spread", [0.02, 0.5, 1.5, 2.5])
+def test_routing_on_nodes_is_as_exact_as_on_the_values(x, states, window, spread):
+    torch.manual_seed(0)
+    x = torch.randn(x, dtype=torch.float64)
+    x = x.relu() if states % 2 else x
+    taps = torch.tensor(window["kernel_size"]).expand(2).prod()
+    weight = torch.randn(x.shape[2], taps, states, dtype=torch.float64)
+    weight *= spread / (weight.abs().max() * (x.max() - x.min()) / 2)
+    case = Case(lambda x, weight: dk.capsule_route(x, weight, **window), [x, weight])
+    expected = three_orders(case, "reference")
+    for count in (1, 2):
+        with threads(count):
+            for got, want in zip(three_orders(case, "cpu", torch.float32), expected, strict=True):
+                torch.testing.assert_close(got, want, rtol=0, atol=5e-5 * want.abs().max().item())

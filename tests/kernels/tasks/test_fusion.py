@@ -42,13 +42,13 @@ def block(run):
         ([nn.AvgPool2d(2), nn.ReLU(True)], (None, "mean", False)),
         ([nn.ELU(0.5), nn.MaxPool2d(2)], (None, None, False)),
         ([nn.ReLU6(), nn.MaxPool2d(2)], (None, None, False)),
-        ([nn.ReLU(), nn.ELU()], ("relu", None, False)),
+        ([nn.ReLU(), nn.ELU()], ("relu", None, True)),
         *[
-            ([nn.ReLU(), nn.MaxPool2d(2, **o)], ("relu", None, False))
+            ([nn.ReLU(), nn.MaxPool2d(2, **o)], ("relu", None, True))
             for o in ({"stride": 1}, {"padding": 1}, {"dilation": 2})
         ],
         *[
-            ([nn.ReLU(), nn.AvgPool2d(2, **o)], ("relu", None, False))
+            ([nn.ReLU(), nn.AvgPool2d(2, **o)], ("relu", None, True))
             for o in ({"ceil_mode": True}, {"divisor_override": 3})
         ],
     ],
@@ -217,3 +217,20 @@ def changed_by_an_operator(m, x):
 def test_activations_of_large_tensors(run, monkeypatch):
     monkeypatch.setattr(fusing_routes, "_LEAST_ELEMENTS", 1)
     assert_runs_as_a_loop(Custom(run, layer=nn.Linear(3, 5)), 3)
+
+
+@pytest.mark.parametrize("tasks", [1, 3])
+def test_a_large_shared_linear_map_takes_the_faster_product(monkeypatch, tasks):
+    launched, launch = [], cpu.launch
+    monkeypatch.setattr(cpu, "launch", lambda call: (launched.append(len(call.inputs[0])), launch(call)))
+    torch.manual_seed(0)
+    net, x = nn.Linear(300, 500), torch.randn(tasks, 4, 20, 300, requires_grad=True)
+
+    def orders(y):
+        grads = torch.autograd.grad(y.sin().sum(), [x, *net.parameters()], create_graph=True)
+        return [y, *grads, *torch.autograd.grad(grads[0].square().sum(), [x, *net.parameters()])]
+
+    for is_faster in (False, True):
+        monkeypatch.setattr(cpu, "beats_blas", lambda is_faster=is_faster: is_faster)
+        assert_agree(orders(dk.tasks.run(net, {}, x)), orders(net(x)), 1e-4)
+        assert set(launched) == ({1} if is_faster else set())

@@ -232,3 +232,29 @@ def test_a_download_is_kept_until_it_is_damaged(server):
     assert server.requests == ["/images_background.zip", "/images_evaluation.zip"]
     (folder / "images_evaluation.zip").write_text("<html>")
     assert (omniglot.download() / "images_evaluation.zip").read_bytes() == ARCHIVE
+
+
+def test_lake_trains_within_an_alphabet_in_one_pose(lake, identify):
+    source = changed(lake, alphabet_share=1.0, mirror=True).episodes("train", ways=20)
+    tasks = identify(source.batch(0, 60).support_x)
+    assert all(len(alphabets(name for name, _, _ in task)) == 1 for task in tasks)
+    assert all(len({name for name, _, _ in task}) == 20 for task in tasks)
+    poses = [{pose for _, _, pose in task} for task in tasks]
+    assert {len(each) for each in poses} == {1}
+    assert set().union(*poses) == set(range(8))
+
+
+def test_distortion_changes_only_training_images_and_keeps_them_recognisable(vinyals):
+    distorted = changed(vinyals, distort=0.1)
+    assert same_episodes(*(data.episodes("test").batch(0, 4) for data in (vinyals, distorted)))
+    plain, bent = (
+        data.episodes("train").batch(0, 20).support_x.flatten(0, 1).flatten(1) for data in (vinyals, distorted)
+    )
+    assert ((plain - bent).abs().amax(1) > 0.1).all()
+    assert (torch.cdist(bent, plain).argmin(1) == torch.arange(100)).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("options", [{"distort": 0.5}, {"distort": -0.1}, {"resolution": 0}, {"resolution": 106}])
+def test_bad_image_options_are_named(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        Omniglot(**options)

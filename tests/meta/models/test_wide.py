@@ -55,3 +55,16 @@ def test_the_classifier_can_tell_mirrored_classes_apart(tmp_path):
 def test_a_small_folder_takes_fewer_steps():
     settings = resolve({"data.name": "folder"})
     assert [steps_for(settings, images) for images in (300, 4000, 38_400)] == [200, 1000, settings.steps]
+
+
+def test_each_of_eight_poses_is_a_class_of_its_own(tmp_path):
+    corner = np.zeros((20, 20), np.uint8)
+    corner[3:7, 11:15] = 255
+    write_classes(tmp_path, {"a": 4, "b": 4}, Image.fromarray(corner).convert("RGB"))
+    data = ImageFolder(tmp_path, 20, augment=True, rotate=True, classes={"train": ["a", "b"]})
+    source = data.episodes("train", ways=2)
+    x, classes = source.batch(0, 400).support_x, source.classes(0, 400)
+    assert classes.unique().tolist() == list(range(source.class_count)) == list(range(16))
+    means = torch.stack([x[classes == each].mean(0)[0] for each in range(8)])
+    posed = torch.stack([image.rot90(turn) for image in (means[0], means[0].flip(1)) for turn in range(4)])
+    assert sorted(torch.cdist(means.flatten(1), posed.flatten(1)).argmin(1).tolist()) == list(range(8))

@@ -63,11 +63,18 @@ def test_an_ensemble_averages_probabilities_or_outputs():
     assert dcn_meta.Ensemble(members, classification=False)(x, x, x).flatten().tolist() == [0.5, 2]
 
 
-def test_members_are_kept_in_rank_order_unless_they_harm():
+@pytest.mark.parametrize(
+    ("offsets", "members"),
+    [
+        ((-2.5, math.nan, 2, 3, 50), [2, 0]),  # two errors cancel, and the last weights are bad
+        ((0, 0.01, 0.02), [2]),  # the best is ahead by less than chance
+        ((2, math.nan), [0]),
+    ],
+)
+def test_a_member_joins_only_if_it_gains_more_than_chance(offsets, members):
     source = Sinusoid().episodes("val", shots=5)
-    centre = float(source.batch(0, 20).query_y.mean())
-    candidates = [Constant(centre + offset) for offset in (-2.5, math.nan, 1, 2, 50)]
-    assert choose_members(candidates, source, 20) == [2, 0]
+    centre = float(source.batch(0, 200).query_y.mean())
+    assert choose_members([Constant(centre + offset) for offset in offsets], source, 200) == members
 
 
 def test_apples_gpu_can_be_chosen_and_is_never_asked_for_float64(monkeypatch):

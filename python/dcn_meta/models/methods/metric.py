@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from dcn_meta.models.methods.base import Experiment, MethodConfig, Values
 
@@ -13,7 +13,7 @@ COSINE_TEMPERATURE = 0.1
 
 @dataclass(frozen=True)
 class MetricConfig(MethodConfig, ABC):
-    networks = ("conv4", "mlp")
+    networks: ClassVar[tuple[str, ...]] = ("conv4", "mlp")
     regresses = False
 
     learned_temperature: bool = True
