@@ -18,7 +18,7 @@ from dcn_meta.training.world import World, split_evenly
 _BATCH_VALUES = 2**17  # what a CPU keeps in cache
 _DEVICE_BATCH_VALUES = 2**20  # on a GPU, a small batch costs its launches whatever its size
 _BATCH_TASKS = 500
-_LEAST_TO_CAPTURE = 8  # batches; the first four only prepare the graph
+_LEAST_TO_CAPTURE = 8  # batches; the first few only prepare the graph
 
 
 @dataclass(frozen=True)
@@ -91,11 +91,9 @@ def answers(learner: Learner, source: Source, episodes: range, tasks: int | None
     try:
         for start in episodes[::tasks]:
             batch = source.batch(start, min(tasks, episodes.stop - start))
+            call = answer if start > episodes.start else learner  # the first compiles kernels, so it is not watched
             with torch.no_grad():
-                # The first call compiles and checks kernels, so it is never a recorded one.
-                output = (answer if start > episodes.start else learner)(
-                    batch.support_x, batch.support_y, batch.query_x
-                )
+                output = call(batch.support_x, batch.support_y, batch.query_x)
             yield output, batch.query_y
     finally:
         for module, training in modes.items():
