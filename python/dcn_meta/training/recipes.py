@@ -43,7 +43,7 @@ def resolve(chosen: Mapping[str, Any]) -> Settings:
         if network == "wide":
             recipe |= _classifier_recipe(data)
         if (kind, network) == ("omniglot", "conv5"):
-            recipe |= _within_alphabet_recipe()
+            recipe |= _within_alphabet_recipe(data)
     return Settings.of({**task, "learner.network": network, **recipe, **chosen})
 
 
@@ -82,7 +82,7 @@ def _default_recipe(data: DataSettings) -> Values:
     match data.name:
         case "sinusoid":
             # Early steps on the noisy gradient of a few queries can kill most of a layer's ReLUs, for good.
-            values = {"steps": 28_000, "optimizer.lr": 5e-3, "optimizer.beta2": 0.99, "schedule.warmup": 0.02}
+            values = {"steps": 25_000, "optimizer.lr": 5e-3, "optimizer.beta2": 0.99, "schedule.warmup": 0.02}
             values["data.train_queries"] = None if data.queries else 40
         case "omniglot":
             values = {"steps": 8700, "tasks": 8, "optimizer.lr": 3e-3, "data.shift": 2, "data.mirror": True}
@@ -107,10 +107,11 @@ def _classifier_recipe(data: DataSettings) -> Values:
     return values | _ADAMW | {"learner.eval_steps": 10}
 
 
-def _within_alphabet_recipe() -> Values:
+def _within_alphabet_recipe(data: DataSettings) -> Values:
     """For the `conv5` network, which overfits Omniglot unless the drawings are distorted."""
     images = {"data.resolution": 56, "data.distort": 0.2, "data.shift": 0}
-    return {"steps": 10_000, "tasks": 4, "data.train_ways": None, "data.alphabet_share": 0.75, **images, **_ADAMW}
+    tasks = {"tasks": 4, "data.train_ways": 20 if data.ways < 20 else None, "data.alphabet_share": 0.75}
+    return {"steps": 10_000, **tasks, **images, **_ADAMW}
 
 
 def steps_for(settings: Settings, images: int) -> int:
