@@ -200,6 +200,12 @@ def _embedding(router: Router, input: Tensor, weight: Tensor, padding_idx: int |
         return axis.give(y)
 
 
+def _adaptive_mean_pool(router: Router, input: Tensor, output_size: Any) -> Any:
+    """On channels-last images, torch's own ends with a step that `vmap` takes a task at a time, with a warning."""
+    is_global = input.dim() == 4 and input.numel() > 0 and output_size in (1, (1, 1), [1, 1])
+    return input.mean((2, 3), keepdim=True) if is_global and router.axis.varies(input) else NotImplemented
+
+
 def _contiguous(router: Router, x: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Any:
     if not router.axis.varies(x) or memory_format not in (torch.channels_last, torch.channels_last_3d):
         return NotImplemented
@@ -262,6 +268,7 @@ ROUTES: dict[Any, Callable[..., Any]] = {
     fn.linear: _linear,
     fn.conv1d: _conv1d,
     fn.conv2d: _conv2d,
+    fn.adaptive_avg_pool2d: _adaptive_mean_pool,
     fn.layer_norm: _layer_norm,
     fn.rms_norm: _rms_norm,
     fn.scaled_dot_product_attention: _attention,

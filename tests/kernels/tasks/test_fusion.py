@@ -234,3 +234,9 @@ def test_a_large_shared_linear_map_takes_the_faster_product(monkeypatch, tasks):
         monkeypatch.setattr(cpu, "beats_blas", lambda is_faster=is_faster: is_faster)
         assert_agree(orders(dk.tasks.run(net, {}, x)), orders(net(x)), 1e-4)
         assert set(launched) == ({1} if is_faster else set())
+
+
+@pytest.mark.filterwarnings("error:There is a performance drop")
+@pytest.mark.parametrize("size", [1, (1, 1), (1, 2)])
+def test_a_global_pool_of_fused_images_is_batched(size, together):
+    assert_runs_as_a_loop(nn.Sequential(nn.Conv2d(2, 3, 3), nn.AdaptiveAvgPool2d(size), nn.Flatten()), 2, 7, 9)
