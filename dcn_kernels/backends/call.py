@@ -10,12 +10,22 @@ from torch import Tensor
 Options = tuple[int | float, ...]
 """The numbers that an op's reference takes after its tensors."""
 
-WINDOW = ("kernel_h", "kernel_w", "stride_h", "stride_w", "padding_h", "padding_w", "dilation_h", "dilation_w")
-"""The names of the options that a reference takes as `*window`."""
-
 FORWARD, BACKWARD, DOUBLE_BACKWARD = range(3)
 NO_ACTIVATION, RELU, ELU = range(3)
 NO_POOL, MEAN_POOL, MAX_POOL, MAX_POOL_CEIL = range(4)
+
+
+class Window(NamedTuple):
+    """The options that a reference takes as `*window`."""
+
+    kernel_h: int
+    kernel_w: int
+    stride_h: int
+    stride_w: int
+    padding_h: int
+    padding_w: int
+    dilation_h: int
+    dilation_w: int
 
 
 class Call(NamedTuple):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dcn_kernels.backends import fused
-from dcn_kernels.backends.call import BACKWARD, DOUBLE_BACKWARD, FORWARD, WINDOW, Call, Options
+from dcn_kernels.backends.call import BACKWARD, DOUBLE_BACKWARD, FORWARD, Call, Options, Window
 
 Tensors = Sequence[Tensor | None]
 Shape = tuple[int, ...]
@@ -90,7 +90,7 @@ class Op:
     @cached_property
     def _option_names(self) -> list[str]:
         parameters = list(inspect.signature(self.reference).parameters)[len(self.per_task) :]
-        return [name for each in parameters for name in (WINDOW if each == "window" else (each,))]
+        return [name for each in parameters for name in (Window._fields if each == "window" else (each,))]
 
     def _named(self, options: Options) -> dict[str, int | float]:
         return dict(zip(self._option_names, options, strict=False))  # the reference may have more, with defaults

@@ -8,19 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dcn_kernels.backends.call import Window
 from dcn_kernels.backends.triton.blocks import fetch, peel, wide
 from dcn_kernels.backends.triton.grids import check_axis
-
-
-class Window(NamedTuple):
-    kernel_h: int
-    kernel_w: int
-    stride_h: int
-    stride_w: int
-    padding_h: int
-    padding_w: int
-    dilation_h: int
-    dilation_w: int
 
 
 class Geometry(NamedTuple):
