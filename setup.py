@@ -80,7 +80,8 @@ class BuildWithNinja(build_ext):
         if sys.platform == "darwin":
             linker += ["-undefined", "dynamic_lookup"]
 
-        once = {SOURCES / "module.cpp", SOURCES / "crowding.cpp"}  # the others are built for each instruction set
+        # The others are built for each instruction set.
+        once = {SOURCES / f"{name}.cpp" for name in ("module", "crowding", "scratch")}
         includes = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
         ops = [path.stem for path in sorted(SOURCES.glob("*.cpp")) if (REFERENCES / f"{path.stem}.py").exists()]
         table = "-DDCN_FOR_EACH_OP(X)=" + " ".join(f"X({op})" for op in ops)

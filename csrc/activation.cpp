@@ -6,7 +6,7 @@
 namespace dcn::DCN_ISA {
 namespace {
 
-enum Function { kLeakyRelu, kGelu, kGeluTanh, kSilu, kTanh, kSigmoid, kSine };  // as in ops/activation.py
+enum Function { kLeaky, kGelu, kGeluTanh, kSilu, kTanh, kSigmoid, kSine };  // as in ops/activation.py
 
 template <class V>
 struct Curve {
@@ -25,7 +25,7 @@ DCN_INLINE Curve<V> gated(V z, V u, V du, V ddu) {
 template <Function kF, class V, class S = Lane<V>>
 DCN_INLINE Curve<V> evaluate(V z, S negative_slope) {
   V a, b;
-  if constexpr (kF == kLeakyRelu) {
+  if constexpr (kF == kLeaky) {
     a = z > 0 ? splat<S>(1) : splat(negative_slope);
     return {negative_slope == 0 ? larger(V{}, z) : z * a, a, V{}};
   } else if constexpr (kF == kGelu) {
@@ -86,7 +86,7 @@ void run_function(const Call& call) {
 
 template <class S>
 void run(const Call& call) {
-  run_function<S, kLeakyRelu>(call);
+  run_function<S, kLeaky>(call);
 }
 
 }  // namespace

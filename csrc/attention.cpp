@@ -14,7 +14,7 @@ namespace {
 
 enum { kQuery, kKey, kValue, kMask };
 
-constexpr Int kStripBytes = 192 << 10;  // of one array of scores
+constexpr Int kStripBytes = 416 << 10;  // of all its arrays of scores: one, two or four, by the order
 
 // A head's keys or values, as the right-hand side of products. It is empty if they are absent.
 template <class S>
@@ -47,10 +47,11 @@ class Attention {
       : call(call), H(call.inputs[kQuery].size[1]), L(call.inputs[kQuery].size[2]), E(call.inputs[kQuery].size[3]),
         G(call.inputs[kKey].size[1]), length(call.inputs[kKey].size[2]), F(call.inputs[kValue].size[3]),
         step((vectors<S>(length) | 1) * lanes), causal(call.option("causal")), dual(call.order == kDoubleBackward),
-        strip(least(L, 24 * most(1, least(causal && L <= 256 ? 1 : 4, kStripBytes / (24 * step * sizeof(S)))))),
+        strip(least(
+            L, 24 * most(1, least(causal && L <= 256 ? 1 : 4, (kStripBytes >> call.order) / (24 * step * sizeof(S)))))),
         key(true, length, E, step), value(true, length, F, step), t_key(call.tangents[kKey].data, length, E, step),
         t_value(call.tangents[kValue].data, length, F, step), P(strip * step),
-        dP(call.order == kForward ? 0 : strip * step), tP(dual ? strip * step : 0), tdP(tP.size()),
+        dP(call.order == kForward ? 0 : strip * step), tP(dual ? strip * step : 0), tdP(tP.size()), inverses(strip),
         key_grad(call.input_grads[kKey].data ? E * step : 0), value_grad(call.input_grads[kValue].data ? F * step : 0) {
   }
 
@@ -78,18 +79,19 @@ class Attention {
     const S* grad = at<S>(call.grad, b, row * F);
     S *output = at<S>(call.output, b, row * F), *dq = at<S>(call.input_grads[kQuery], b, row * E);
     scores(P, q, key);
-    for (Int r = 0; r < rows; ++r) softmax(b, h, first + r, P + r * step);
-    if (call.order == kForward) return mix(output, P, value);
+    for (Int r = 0; r < rows; ++r) inverses[r] = exponentiate(b, h, first + r, P + r * step);
+    if (call.order == kForward) return mix(output, P, value), normalise(output);
     scores(dP, grad, value);
     if (!dual) {
-      for (Int r = 0; r < rows; ++r) differentiate(P + r * step, dP + r * step);
+      for (Int r = 0; r < rows; ++r) differentiate(inverses[r], P + r * step, dP + r * step);
       mix(dq, dP, key), gather(key_grad, q, E, dP), gather(value_grad, grad, F, P);
       return;
     }
     scores(tP, q, t_key);
     if (t_q) scores(tP, t_q, key, true);
     scores(tdP, grad, t_value);
-    for (Int r = 0; r < rows; ++r) differentiate_twice(P + r * step, dP + r * step, tP + r * step, tdP + r * step);
+    for (Int r = 0; r < rows; ++r)
+      differentiate_twice(inverses[r], P + r * step, dP + r * step, tP + r * step, tdP + r * step);
     mix(output, tP, value), mix(output, P, t_value, true);
     mix(dq, tdP, key), mix(dq, dP, t_key, true);
     gather(key_grad, q, E, tdP), gather(key_grad, t_q, E, dP), gather(value_grad, grad, F, tP);
@@ -122,53 +124,74 @@ class Attention {
     if (team.leads()) transpose<S>(sums, step, into, width, width, length);
   }
 
-  // A row whose keys are all masked becomes zero, as in torch.
-  void softmax(Int b, Int h, Int position, S* p) const {
+  // A row of scores becomes its softmax but for a factor, which is returned. That is zero if all the keys are masked,
+  // as in torch. The derivatives shift by the saved log-sum-exp, but sum again: beside a huge mask it is not exact.
+  S exponentiate(Int b, Int h, Int position, S* p) const {
     constexpr S infinity = __builtin_inf();
     const Int* size = call.inputs[kMask].size;
     const S* mask =
         at<S>(call.inputs[kMask], b, ((size[1] > 1 ? h : 0) * size[2] + (size[2] > 1 ? position : 0)) * length);
     const Int end = causal ? least(seen, position + 1) : seen;
-    V tops = splat(-infinity), sums{};
-    for (Int s = 0; s < end; s += lanes) {
-      V x = mask ? load(p + s) + load(mask + s, end - s) : load(p + s);
-      if (end - s < lanes) x = first_lanes<S>(end - s) ? x : splat(-infinity);
-      if (mask || end - s < lanes) store(p + s, x);
-      tops = larger(x, tops);
-    }
-    S top = -infinity;
-    for (int lane = 0; lane < lanes; ++lane) top = tops[lane] > top ? tops[lane] : top;
+    for (Int s = 0; s < end && mask; s += lanes) store(p + s, load(p + s) + load(mask + s, end - s));
+    if (const Int rest = end % lanes)
+      store(p + end - rest, first_lanes<S>(rest) ? load(p + end - rest) : splat(-infinity));
+    S* saved = at<S>(call.saved, b, h * L + position);
+    const S top = call.order == kForward ? maximum(p, end) : *saved;
     const V shift = splat(top == -infinity ? 0 : top);
+    V sums{};
     for (Int s = 0; s < end; s += lanes) {
       const V weight = decay(load(p + s) - shift);
       store(p + s, weight), sums += weight;
     }
-    const S sum = sum_lanes(sums), inverse = sum == 0 ? 0 : 1 / sum;
-    for (Int s = 0; s < seen; s += lanes) store(p + s, s < end ? load(p + s) * inverse : V{});
-    if (call.order == kForward)
-      *at<S>(call.saved, b, h * L + position) = sum == 0 ? infinity : top + __builtin_log(sum);
+    for (Int s = padded<S>(end); s < seen; s += lanes) store(p + s, V{});
+    const S sum = sum_lanes(sums);
+    if (call.order == kForward) *saved = sum == 0 ? infinity : top + __builtin_log(sum);
+    return sum == 0 ? 0 : 1 / sum;
   }
 
-  // dP becomes dS.
-  void differentiate(const S* p, S* dp) const {
+  static S maximum(const S* p, Int end) {
+    S top = -__builtin_inf();
+    V even = splat(top), odd = even;
+    for (Int s = 0; s < end; s += 2 * lanes) {
+      even = larger(load(p + s), even);
+      if (s + lanes < end) odd = larger(load(p + s + lanes), odd);
+    }
+    const V tops = larger(even, odd);
+    for (int lane = 0; lane < lanes; ++lane) top = tops[lane] > top ? tops[lane] : top;
+    return top;
+  }
+
+  void normalise(S* output) const {
+    for (Int r = 0; r < rows; ++r)
+      for (Int c = 0; c < F; c += lanes)
+        store(output + r * F + c, load(output + r * F + c, F - c) * inverses[r], F - c);
+  }
+
+  // P takes its factor, and dP becomes dS.
+  void differentiate(S inverse, S* p, S* dp) const {
+    const Int seen = this->seen;
     V means{};
     for (Int s = 0; s < seen; s += lanes) means += load(p + s) * load(dp + s);
-    const S mean = sum_lanes(means);
-    for (Int s = 0; s < seen; s += lanes) store(dp + s, load(p + s) * (load(dp + s) - mean));
+    const S mean = sum_lanes(means) * inverse;
+    for (Int s = 0; s < seen; s += lanes) {
+      const V weight = load(p + s) * inverse;
+      store(p + s, weight), store(dp + s, weight * (load(dp + s) - mean));
+    }
   }
 
-  // dP becomes dS, tS becomes tP, and tdP becomes tdS.
-  void differentiate_twice(const S* p, S* dp, S* ts, S* tdp) const {
+  // P takes its factor, dP becomes dS, tS becomes tP, and tdP becomes tdS.
+  void differentiate_twice(S inverse, S* p, S* dp, S* ts, S* tdp) const {
+    const Int seen = this->seen;
     V means{}, drifts{}, mixed{};
     for (Int s = 0; s < seen; s += lanes) {
-      const V weight = load(p + s), moved = weight * load(ts + s);
+      const V weight = load(p + s) * inverse, moved = weight * load(ts + s);
       means += weight * load(dp + s), drifts += moved, mixed += moved * load(dp + s) + weight * load(tdp + s);
     }
     const S mean = sum_lanes(means), drift = sum_lanes(drifts), t_mean = sum_lanes(mixed) - drift * mean;
     for (Int s = 0; s < seen; s += lanes) {
-      const V weight = load(p + s), t_weight = weight * (load(ts + s) - drift), centred = load(dp + s) - mean;
+      const V weight = load(p + s) * inverse, t_weight = weight * (load(ts + s) - drift), centred = load(dp + s) - mean;
       store(tdp + s, t_weight * centred + weight * (load(tdp + s) - t_mean));
-      store(dp + s, weight * centred), store(ts + s, t_weight);
+      store(p + s, weight), store(dp + s, weight * centred), store(ts + s, t_weight);
     }
   }
 
@@ -178,7 +201,7 @@ class Attention {
   const bool causal, dual;
   const Int strip;
   const Operand<S> key, value, t_key, t_value;  // the keys include the scale
-  const Scratch<S> P, dP, tP, tdP;
+  const Scratch<S> P, dP, tP, tdP, inverses;
   const Scratch<S> key_grad, value_grad;  // transposed
   Int rows = 0, seen = 0;                 // the current strip's queries, and the keys that any of them sees
 };

@@ -28,6 +28,23 @@ DCN_INLINE Vec<S> evaluate(Read x) {
   if constexpr (kF == kScaledDifference) return x(4) * (x(1) - x(2)) * x(3);
 }
 
+// A row's whole vectors, with no branch among them, if each operand is contiguous or constant. Returns where it
+// stopped.
+template <class S, Formula kF>
+DCN_INLINE Int sweep_whole_vectors(S* const* at, const Int* strides, Range range) {
+  Vec<S> constants[kMaxOperands];
+  const S* from[kMaxOperands];
+  for (int k = 1; k < kMaxOperands; ++k) {
+    if (strides[k] > 1) return range.begin;
+    if (at[k] && !strides[k]) constants[k] = splat(*at[k]);
+    from[k] = strides[k] ? at[k] : reinterpret_cast<const S*>(constants + k);
+  }
+  Int i = range.begin;
+  for (; i + kLanes<S> <= range.end; i += kLanes<S>)
+    store(at[0] + i, evaluate<kF, S>([&](int k) DCN_LAMBDA { return load(from[k] + i * strides[k]); }));
+  return i;
+}
+
 // One thread's indices along one axis of a loop.
 struct Share {
   int axis;
@@ -48,7 +65,9 @@ void sweep(const Loop& loop, int axis, const Share& share, S* const* origins) {
   }
   Int strides[kMaxOperands];
   for (int k = 0; k < kMaxOperands; ++k) at[k] = origins[k], strides[k] = loop.strides[k][axis];
-  for (Int i = range.begin; i < range.end; i += kLanes<S>) {
+  Int i = range.begin;
+  if (range.end - i >= 4 * kLanes<S>) i = sweep_whole_vectors<S, kF>(at, strides, range);
+  for (; i < range.end; i += kLanes<S>) {
     const Int n = range.end - i;
     store(at[0] + i, evaluate<kF, S>([&](int k) DCN_LAMBDA { return read<S>(at[k], strides[k], i, n); }), n);
   }

@@ -16,6 +16,7 @@ class TaskNorm {
   using V = Vec<S>;
   using N = Number<V, kDual>;
   static constexpr Int lanes = kLanes<S>;
+  static constexpr bool kUnbounded = kActivation == kNoActivation || kActivation == kLeakyRelu;
 
   // What the sweeps know of a vector of channels. z = (x - mean) * scale + bias.
   struct Channels {
@@ -27,7 +28,7 @@ class TaskNorm {
   explicit TaskNorm(const Call& call)
       : call(call), samples(call.inputs[0].size[1]), area(call.inputs[0].size[2] * call.inputs[0].size[3]),
         C(call.inputs[0].size[4]), counted(Int(call.option("samples")) * area), eps(call.option("eps")),
-        pool(static_cast<Pool>(static_cast<int>(call.option("pool")))),
+        negative_slope(call.option("negative_slope")), pool(static_cast<Pool>(static_cast<int>(call.option("pool")))),
         windows(pool, call.inputs[0].size[2], call.inputs[0].size[3]), fold(choose_fold()),
         strips(vectors<S>(fold * C)), channels(strips), sums(2 * strips), block(2 * strips), weight(strips),
         variance(strips), inverse(strips), row(strips) {}
@@ -200,12 +201,13 @@ class TaskNorm {
                                        Inputs on_input) {
     constexpr bool backward = !std::is_same_v<Inputs, Skip>;
     const Channels* known = channels;
+    const S negative_slope = this->negative_slope;
     if (pool == kNoPool) {
       for (Int part = 0; part < 2; ++part)
         for_vectors(part ? counted : 0, part ? samples * area : counted, team, [=](const Place& at) DCN_LAMBDA {
           const Channels& own = known[at.strip];
           const N centred = x(at.offset, at.lanes) - own.mean;
-          const auto activated = activate(kActivation, centred * own.scale + own.bias);
+          const auto activated = activate(kActivation, centred * own.scale + own.bias, negative_slope);
           on_output(at, activated.output);
           if constexpr (backward) on_input(at, centred, activated.slope * load(grad + at.offset, at.lanes));
         });
@@ -226,12 +228,11 @@ class TaskNorm {
           DCN_UNROLL
           for (int i = 0; i < 4; ++i) {
             centred[i] = x((first + pixels[i]) * C + c, C - c) - own.mean;
-            inputs[i] = activate(kActivation, centred[i] * own.scale + own.bias);
+            inputs[i] = activate(kActivation, centred[i] * own.scale + own.bias, negative_slope);
           }
           pool_shares(pool, inputs, shares);
           const Int offset = (first_out + out) * C + c;
-          if (out >= 0)
-            on_output(Place{offset, C - c, strip, in_moments}, pooled<kActivation == kNoActivation>(inputs, shares));
+          if (out >= 0) on_output(Place{offset, C - c, strip, in_moments}, pooled<kUnbounded>(inputs, shares));
           if constexpr (backward) {
             const V upstream = out < 0 ? V{} : load(grad + offset, C - c);
             DCN_UNROLL
@@ -247,7 +248,7 @@ class TaskNorm {
 
   const Call& call;
   const Int samples, area, C, counted /* the pixels that give the moments */;
-  const S eps;
+  const S eps, negative_slope;
   const Pool pool;
   const Windows windows;
   const Int fold, strips;
@@ -268,6 +269,7 @@ void run(const Call& call) {
   parallel(call, 16.0 * x[0] * x[1] * x[2] * x[3] * x[4] / kLanes<S>, [&](const Team& all) {
     if (call.option("activation") == kRelu) run_tasks<S, kDual, kRelu>(call, all);
     else if (call.option("activation") == kElu) run_tasks<S, kDual, kElu>(call, all);
+    else if (call.option("activation") == kLeakyRelu) run_tasks<S, kDual, kLeakyRelu>(call, all);
     else run_tasks<S, kDual, kNoActivation>(call, all);
   });
 }

@@ -29,8 +29,18 @@ class Linear {
                Start<S>::adding(k)});
   }
 
+  // With many rows, each member sums over its own, which the ops before left in its cache.
   void weight_grad(const S* grad, const S* x, S* dweight, const Team& team) const {
-    multiply(O_, I_, rows_, grad, 1, O_, dweight, {}, team, rows_of(x));
+    if (!team.barriers || rows_ * (I_ + O_) < 2 * team.size * I_ * O_ || rows_ < team.size) {
+      multiply(O_, I_, rows_, grad, 1, O_, dweight, {}, team, rows_of(x));
+      return team.sum<S>(dweight, 0);  // another team of this region may be of a size that sums
+    }
+    const Range mine = team.share(rows_);
+    const Scratch<S> part(team.leads() ? 0 : O_ * I_);
+    S* sums = team.leads() ? dweight : part.data();
+    multiply(O_, I_, mine.end - mine.begin, grad + mine.begin * O_, 1, O_, sums, {}, Team{0, 1, nullptr, nullptr},
+             rows_of(x + mine.begin * I_));
+    team.sum(sums, O_ * I_);
   }
 
  private:

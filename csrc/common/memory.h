@@ -3,6 +3,7 @@
 
 #include <new>
 
+#include "../scratch.h"
 #include "simd.h"
 
 namespace dcn::DCN_ISA {
@@ -20,10 +21,10 @@ DCN_INLINE Int scattered(Int i, Int n) { return Int((i + 1) * 0.6180339887498949
 template <class T>
 class Scratch {
  public:
-  explicit Scratch(Int size) : size_(size), data_(static_cast<T*>(::operator new(size * sizeof(T), kAlignment))) {}
+  explicit Scratch(Int size) : size_(size), data_(static_cast<T*>(borrow(size * sizeof(T)))) {}
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;
-  ~Scratch() { ::operator delete(data_, kAlignment); }
+  ~Scratch() { give_back(data_, size_ * sizeof(T)); }
 
   operator T*() const { return data_; }
   T* data() const { return data_; }
@@ -31,7 +32,6 @@ class Scratch {
   void zero() const { std::memset(static_cast<void*>(data_), 0, size_ * sizeof(T)); }
 
  private:
-  static constexpr std::align_val_t kAlignment{64};
   Int size_;
   T* data_;
 };

@@ -11,13 +11,17 @@ struct Activated {
 };
 
 template <class N>
-DCN_INLINE Activated<N> activate(Activation activation, N z) {
+DCN_INLINE Activated<N> activate(Activation activation, N z, Lane<decltype(value(z))> negative_slope = 0) {
   using V = decltype(value(z));
   using S = Lane<V>;
   const V zero{}, one = splat<S>(1), x = value(z);
   if (activation == kRelu) {
     const V slope = x > zero ? one : zero;
     return {chain(z, larger(zero, x), slope), chain(z, slope, zero)};
+  }
+  if (activation == kLeakyRelu) {
+    const V slope = x > zero ? one : splat(negative_slope);
+    return {z * slope, chain(z, slope, zero)};
   }
   if (activation == kElu) {
     const V slope = exp2(smaller(zero, x) * S(kLog2E));

@@ -19,7 +19,7 @@ OP = Op(
     (True,),
     _shape,
     examples=[([(2, 1100)], (code, 1.5, 0.1)) for code in _CODES.values()],
-    is_flat=lambda function, *_: function == _CODES["leaky_relu"],
+    couples=lambda function, *_: ((),) if function == _CODES["leaky_relu"] else ((0,),),
 )
 
 

@@ -16,6 +16,8 @@ from dcn_kernels.backends.call import BACKWARD, DOUBLE_BACKWARD, FORWARD, Call, 
 
 Tensors = Sequence[Tensor | None]
 Shape = tuple[int, ...]
+Couples = tuple[tuple[int, ...], ...]
+"""For each input, the inputs with which its mixed second derivative can be non-zero. Empty means all with all."""
 
 OPS: dict[str, Op] = {}
 
@@ -71,10 +73,8 @@ class Op:
     """Small cases on which Triton's kernels are checked: the shapes of `reference`'s tensors, and its options."""
     saved_shape: Callable[..., Shape] | None = None
     """The shape of what the forward pass keeps for the derivatives, if anything."""
-    couples: tuple[tuple[int, ...], ...] | None = None
-    """For each input, the inputs with which its mixed second derivative can be non-zero. None means all."""
-    is_flat: Callable[..., bool] | None = None
-    """Whether, with these options, all its second derivatives are zero."""
+    couples: Couples | Callable[..., Couples] = ()
+    """Where its second derivatives can be non-zero, or a function of the options that says so."""
     constant_input: int | None = None
     """The input, if any, to which its kernels give no gradient. The reference runs if that needs one."""
     low_precision: bool = False
@@ -129,10 +129,8 @@ class Op:
     ) -> list[Tensor | None]:
         """The gradients of the inputs, then of `grad`; `needs` is in that order too."""
         needs = list(needs)
-        for index, others in enumerate(self.couples or ()):
+        for index, others in enumerate(self.couples(*options) if callable(self.couples) else self.couples):
             needs[index] = needs[index] and any(tangents[other] is not None for other in others)
-        if self.is_flat and self.is_flat(*options):
-            needs[:-1] = [False] * len(inputs)
         *grads, output = results = _allocate([*inputs, grad], needs)
         if any(needs):
             read = self._dense(inputs), _dense(saved, False), output, _dense(grad, True), grads, self._dense(tangents)

@@ -5,18 +5,20 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from dcn_kernels.backends.call import ELU, MAX_POOL, NO_ACTIVATION, RELU
+from dcn_kernels.backends.call import ELU, LEAKY_RELU, MAX_POOL, NO_ACTIVATION, RELU
 from dcn_kernels.backends.reference import task_norm as reference
 from dcn_kernels.ops.checks import Pool, check_shape, pool_code, pool_output
 from dcn_kernels.ops.dispatch import run
-from dcn_kernels.ops.op import Op, Shape
+from dcn_kernels.ops.op import Couples, Op, Shape
 
-Activation = Literal["relu", "elu"] | None
+Activation = Literal["relu", "leaky_relu", "elu"] | None
 
-_ACTIVATIONS = {None: NO_ACTIVATION, "relu": RELU, "elu": ELU}
+_ACTIVATIONS = {None: NO_ACTIVATION, "relu": RELU, "leaky_relu": LEAKY_RELU, "elu": ELU}
 
 
-def _shape(x: Tensor, weight: Tensor, bias: Tensor, samples: int, eps: float, activation: int, pool: int) -> Shape:
+def _shape(
+    x: Tensor, weight: Tensor, bias: Tensor, samples: int, eps: float, activation: int, pool: int, *_: float
+) -> Shape:
     return x.shape[0], x.shape[1], *pool_output(x.shape[2], x.shape[3], pool), x.shape[4]
 
 
@@ -24,11 +26,17 @@ def _saved_shape(x: Tensor, *_: object) -> Shape:
     return x.shape[0], 2, x.shape[4]
 
 
+def _couples(samples: int, eps: float, activation: int, *_: float) -> Couples:
+    """With no statistics to take, it is piecewise bilinear in x and the weight, unless the activation is ELU."""
+    return () if samples or activation == ELU else ((1,), (0,), ())
+
+
 OP = Op(
     reference.task_norm,
     (True, True, True),
     _shape,
-    examples=[([(2, 3, 6, 6, 32), (2, 32), (2, 32)], (3, 1e-5, RELU, MAX_POOL))],
+    examples=[([(2, 3, 6, 6, 32), (2, 32), (2, 32)], (3, 1e-5, code, MAX_POOL, 0.1)) for code in (RELU, LEAKY_RELU)],
+    couples=_couples,
     saved_shape=_saved_shape,
 )
 
@@ -43,19 +51,21 @@ def task_norm(
     eps: float = 1e-5,
     activation: Activation = None,
     pool: Pool = None,
+    negative_slope: float = 0.01,
 ) -> tuple[Tensor, Tensor]:
     """Batch norm within each task, activation and 2x2 pool: `[T, N, C, H, W], [T, C], [T, C] -> [T, N, C, H', W']`.
 
     Equal to `pool(activation((x - mean) * rsqrt(variance + eps) * weight + bias))`. The mean and the biased variance
     are `moments` `[T, 2, C]` if given. Otherwise they come from the first `samples` samples of each task, by default
-    all, and gradients flow through them. Also returns the moments used, detached.
+    all, and gradients flow through them. Also returns the moments used, detached. `negative_slope` is that of
+    `leaky_relu`.
     """
     sizes = {"2": 2}
     check_shape("x", x, "T N C H W", sizes)
     check_shape("weight", weight, "T C", sizes)
     check_shape("bias", bias, "T C", sizes)
     if activation not in _ACTIVATIONS:
-        raise ValueError(f"activation must be 'relu', 'elu' or None, not {activation!r}")
+        raise ValueError(f"activation must be 'relu', 'leaky_relu', 'elu' or None, not {activation!r}")
     if not eps > 0:
         raise ValueError(f"eps must be positive, got {eps}")
     if samples is None:
@@ -65,9 +75,22 @@ def task_norm(
     if moments is not None:
         check_shape("moments", moments, "T 2 C", sizes)
         (weight, bias), samples = fold_moments(weight, bias, moments, eps), 0
-    options = samples, float(eps), _ACTIVATIONS[activation], pool_code(pool, sizes["H"], sizes["W"])
+    y, saved = _run(x, weight, bias, samples, eps, activation, pool, negative_slope)
+    return y, saved if moments is None else moments.detach()
+
+
+def activate_and_pool(x: Tensor, activation: Activation, pool: Pool, negative_slope: float) -> Tensor:
+    """`task_norm` without the norm."""
+    weight, bias = (x.new_full(x.shape[2:3], value).expand(len(x), -1) for value in (1, 0))
+    return _run(x, weight, bias, 0, 1.0, activation, pool, negative_slope)[0]
+
+
+def _run(
+    x: Tensor, weight: Tensor, bias: Tensor, samples: int, eps: float, activation: Activation, pool: Pool, slope: float
+) -> tuple[Tensor, Tensor]:
+    options = samples, float(eps), _ACTIVATIONS[activation], pool_code(pool, x.shape[3], x.shape[4]), float(slope)
     y, saved = run(OP, options, x=x.permute(0, 1, 3, 4, 2), weight=weight, bias=bias)
-    return y.permute(0, 1, 4, 2, 3), saved if moments is None else moments.detach()
+    return y.permute(0, 1, 4, 2, 3), saved
 
 
 def fold_moments(weight: Tensor, bias: Tensor, moments: Tensor, eps: float) -> tuple[Tensor, Tensor]:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from dcn_kernels import backends, internals
+from dcn_kernels.ops.activation import activation
 from dcn_kernels.ops.checks import Pool, pool_code, pool_output, window_output
 from dcn_kernels.ops.conv_relu_pool import conv_relu_pool, patch_moments
 from dcn_kernels.ops.task_conv2d import grouped_conv2d
-from dcn_kernels.ops.task_norm import Activation, fold_moments, task_norm
+from dcn_kernels.ops.task_norm import Activation, activate_and_pool, fold_moments, task_norm
 from dcn_kernels.tasks.axis import TaskAxis
 from dcn_kernels.tasks.norms import NormCall, NormLedger, Source
 
@@ -80,13 +81,11 @@ class Normed(NamedTuple):
     call: NormCall
     activation: Activation = None
     pool: Pool = None
+    negative_slope: float = 0.01
 
     @property
     def shape(self) -> tuple[int, ...]:
-        shape = self.x.shape
-        if self.pool is None:
-            return tuple(shape)
-        return *shape[:2], *pool_output(shape[2], shape[3], pool_code(self.pool, shape[2], shape[3]))
+        return _pooled(self.x.shape, self.pool)
 
     def compute(self, axis: TaskAxis, ledger: NormLedger) -> Tensor:
         """`[T, N, C, ...]`"""
@@ -110,7 +109,7 @@ class Normed(NamedTuple):
             y, moments = self._folded(images, conv, like, take(conv.bias), weight, bias, moments)
         else:
             options: dict[str, Any] = {"eps": self.eps, "activation": self.activation, "pool": self.pool}
-            y, moments = task_norm(images, weight, bias, moments, **options)
+            y, moments = task_norm(images, weight, bias, moments, negative_slope=self.negative_slope, **options)
         if call.given is None:
             ledger.observe(call, moments, images.shape[1] * torch.Size(shape[2:]).numel())
             if call.source is Source.TASK and ledger.norms.measure and call.key is not None:
@@ -138,6 +137,26 @@ class Normed(NamedTuple):
         return conv_relu_pool(images, filters * scale[:, :, None, None, None], shift, *window, pool=self.pool), moments
 
 
+class Rectified(NamedTuple):
+    """A ReLU or a leaky ReLU of `[N, C, H, W]` that no norm comes before, as at a residual block's end; then a pool."""
+
+    x: Tensor
+    activation: Activation
+    negative_slope: float
+    pool: Pool = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return _pooled(self.x.shape, self.pool)
+
+    def compute(self, axis: TaskAxis, ledger: NormLedger) -> Tensor:
+        x = axis.take(self.x)
+        if self.pool:
+            return activate_and_pool(x, self.activation, self.pool, self.negative_slope)
+        # Torch's ReLU saves only its output, which the next layer saves too.
+        return x.relu() if self.activation == "relu" else activation(x, "leaky_relu", 1.0, self.negative_slope)
+
+
 class Scaled(NamedTuple):
     """A tensor times a number."""
 
@@ -150,6 +169,12 @@ class Scaled(NamedTuple):
 
     def compute(self, axis: TaskAxis, ledger: NormLedger) -> Tensor:
         return axis.take(self.x) * self.factor
+
+
+def _pooled(shape: tuple[int, ...], pool: Pool) -> tuple[int, ...]:
+    if pool is None:
+        return tuple(shape)
+    return *shape[:2], *pool_output(shape[2], shape[3], pool_code(pool, shape[2], shape[3]))
 
 
 def _one(x: Any) -> Any:

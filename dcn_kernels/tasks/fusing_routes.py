@@ -15,7 +15,7 @@ from dcn_kernels.nn.norm import BatchNorm, normalize
 from dcn_kernels.ops.activation import activation
 from dcn_kernels.ops.checks import Pool
 from dcn_kernels.ops.task_norm import Activation
-from dcn_kernels.tasks.blocks import Normed, Scaled
+from dcn_kernels.tasks.blocks import Normed, Rectified, Scaled
 from dcn_kernels.tasks.pending import resolved
 from dcn_kernels.tasks.routes import as_pair
 
@@ -55,11 +55,25 @@ def _normalize(router: Router, x: Tensor, norm: BatchNorm) -> Any:
     return router.normalize(Normed(x, norm.weight, norm.bias, norm.eps, call, norm.activation, norm.pool))
 
 
-def _activate(activation: Activation, router: Router, input: Tensor, inplace: bool = False) -> Any:
+def _activate(
+    activation: Activation, router: Router, input: Tensor, inplace: bool = False, negative_slope: float = 0.01
+) -> Any:
     block = router.open_block(input)
-    if not isinstance(block, Normed) or block.activation or block.pool == "mean":  # it commutes with a maximum only
+    if isinstance(block, Normed) and not block.activation and block.pool != "mean":  # it commutes with a maximum only
+        return router.extend(input, block._replace(activation=activation, negative_slope=negative_slope), inplace)
+    if activation == "elu" or inplace or not (router.fuses and input.dim() == 4 and _suits_kernel(input)):
         return NotImplemented
-    return router.extend(input, block._replace(activation=activation), inplace)
+    x = resolved(input)
+    return router.defer(Rectified(x, activation, negative_slope)) if router.axis.varies(x) else NotImplemented
+
+
+def _leaky_relu(router: Router, input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Any:
+    if not isinstance(negative_slope, int | float):
+        return NotImplemented
+    fused = _activate("leaky_relu", router, input, inplace, negative_slope) if negative_slope > 0 else NotImplemented
+    if fused is not NotImplemented:
+        return fused
+    return _curve("leaky_relu", router, input, inplace, negative_slope=negative_slope)
 
 
 def _elu(router: Router, input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Any:
@@ -68,7 +82,7 @@ def _elu(router: Router, input: Tensor, alpha: float = 1.0, inplace: bool = Fals
 
 def _pool(router: Router, input: Tensor, pool: Pool, kernel_size: Any, stride: Any, padding: Any) -> Any:
     block = router.open_block(input)
-    if not isinstance(block, Normed) or block.pool or input.dim() != 4 or min(input.shape[2:]) < 2:
+    if not isinstance(block, Normed | Rectified) or block.pool or input.dim() != 4 or min(input.shape[2:]) < 2:
         return NotImplemented
     if (as_pair(kernel_size), as_pair(stride or kernel_size), as_pair(padding)) != ((2, 2), (2, 2), (0, 0)):
         return NotImplemented
@@ -107,12 +121,12 @@ def _mean_pool(
 
 def _is_large(router: Router, x: Any) -> bool:
     """Whether an activation of `x` gains from the kernel."""
-    return (
-        isinstance(x, Tensor)
-        and x.numel() * router.axis.size >= _LEAST_ELEMENTS
-        and (x.dtype in (torch.float32, torch.float64) or (x.is_cuda and x.is_floating_point()))
-        and backends.choose(x) != "reference"
-    )
+    return isinstance(x, Tensor) and x.numel() * router.axis.size >= _LEAST_ELEMENTS and _suits_kernel(x)
+
+
+def _suits_kernel(x: Tensor) -> bool:
+    is_float = x.dtype in (torch.float32, torch.float64) or (x.is_cuda and x.is_floating_point())
+    return is_float and x.numel() > 0 and backends.choose(x) != "reference"
 
 
 def _scale(router: Router, input: Any, other: Any, **options: Any) -> Any:
@@ -151,7 +165,7 @@ FUSING_ROUTES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__), _scale),
     **{getattr(owner, name): partial(_curve, name) for owner in (torch, Tensor) for name in ("sin", "tanh", "sigmoid")},
     fn.silu: partial(_curve, "silu"),
-    fn.leaky_relu: partial(_curve, "leaky_relu"),
+    fn.leaky_relu: _leaky_relu,
     fn.gelu: _gelu,
     fn.max_pool2d: _max_pool,
     torch.max_pool2d: _max_pool,

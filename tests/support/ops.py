@@ -79,7 +79,7 @@ def task_norm(rng, sizes, randn):
     tasks, samples, channels = rng.choice(SMALL[:3]), rng.choice(SMALL), rng.choice(sizes)
     options = {
         "samples": rng.choice((None, rng.randint(1, samples))),
-        "activation": rng.choice((None, "relu", "elu")),
+        "activation": rng.choice((None, "relu", "leaky_relu", "elu")),
         "pool": rng.choice((None, None, "mean", "max", "max_ceil")),
     }
     x = randn(tasks, samples, channels, rng.randint(2, 5), rng.randint(2, 5)) + 2

@@ -7,12 +7,17 @@ import torch.nn.functional as fn
 from torch import Tensor
 
 from dcn_kernels import internals
-from dcn_kernels.backends.call import ELU, MAX_POOL_CEIL, MEAN_POOL, NO_POOL, RELU
+from dcn_kernels.backends.call import ELU, LEAKY_RELU, MAX_POOL_CEIL, MEAN_POOL, NO_POOL, RELU
 
 
-def activate_and_pool(y: Tensor, activation: int, pool: int) -> Tensor:
+def activate_and_pool(y: Tensor, activation: int, pool: int, negative_slope: float = 0.0) -> Tensor:
     """y [T, N, H, W, C] through the activation, then a 2x2 pool."""
-    y = y.relu() if activation == RELU else fn.elu(y) if activation == ELU else y
+    if activation == RELU:
+        y = y.relu()
+    elif activation == LEAKY_RELU:
+        y = fn.leaky_relu(y, negative_slope)
+    elif activation == ELU:
+        y = fn.elu(y)
     if pool == NO_POOL:
         return y
     images = y.flatten(0, 1).permute(0, 3, 1, 2)
@@ -53,7 +58,7 @@ def _is_eager() -> bool:
 
 
 def task_norm(
-    x: Tensor, weight: Tensor, bias: Tensor, samples: int, eps: float, activation: int, pool: int
+    x: Tensor, weight: Tensor, bias: Tensor, samples: int, eps: float, activation: int, pool: int, negative_slope: float
 ) -> tuple[Tensor, Tensor]:
     """x [T, N, H, W, C], weight and bias [T, C] -> [T, N, H', W', C], and the saved (mean, variance) [T, 2, C].
 
@@ -61,11 +66,12 @@ def task_norm(
     """
     if samples == x.shape[1] and len(x) == 1 and x[0, ..., 0].numel() > 1 and _is_eager():
         y, moments = _BatchNorm.apply(x[0].permute(0, 3, 1, 2), weight[0], bias[0], eps)
-        return activate_and_pool(y.permute(0, 2, 3, 1)[None], activation, pool), moments[None]
+        return activate_and_pool(y.permute(0, 2, 3, 1)[None], activation, pool, negative_slope), moments[None]
     if samples:
         variance, mean = torch.var_mean(x[:, :samples], (1, 2, 3), correction=0, keepdim=True)
         moments = torch.cat((mean, variance), 1)[:, :, 0, 0].detach()
         x = (x - mean) * torch.rsqrt(variance + eps)
     else:
         moments = x.new_zeros(len(x), 2, x.shape[-1])
-    return activate_and_pool(x * weight[:, None, None, None] + bias[:, None, None, None], activation, pool), moments
+    y = x * weight[:, None, None, None] + bias[:, None, None, None]
+    return activate_and_pool(y, activation, pool, negative_slope), moments

@@ -12,7 +12,7 @@ from dcn_kernels.backends import call
 from dcn_kernels.backends.triton.blocks import peel, span
 from dcn_kernels.backends.triton.windows import ravel, unravel
 
-RELU, ELU = tl.constexpr(call.RELU), tl.constexpr(call.ELU)
+RELU, ELU, LEAKY_RELU = tl.constexpr(call.RELU), tl.constexpr(call.ELU), tl.constexpr(call.LEAKY_RELU)
 NO_POOL, MEAN_POOL = tl.constexpr(call.NO_POOL), tl.constexpr(call.MEAN_POOL)
 MAX_POOL_CEIL = tl.constexpr(call.MAX_POOL_CEIL)
 
@@ -23,10 +23,13 @@ def count_slots(samples: int, size: tuple[int, int], pool: int) -> int:
 
 
 @triton.jit
-def activate(z, ACTIVATION: tl.constexpr):
+def activate(z, ACTIVATION: tl.constexpr, NEGATIVE_SLOPE: tl.constexpr = 0.0):
     """The activation and its first two derivatives. NaN stays NaN, and the kink is treated as in torch."""
     if ACTIVATION == RELU:
         y, slope, curvature = tl.where(z <= 0, 0.0, z), tl.where(z <= 0, 0.0, 1.0), 0.0
+    elif ACTIVATION == LEAKY_RELU:
+        slope = tl.where(z > 0, 1.0, NEGATIVE_SLOPE)
+        y, curvature = z * slope, 0.0
     elif ACTIVATION == ELU:
         slope = tl.exp(tl.minimum(z, 0.0))
         y, curvature = tl.where(z <= 0, slope - 1, z), tl.where(z < 0, slope, 0.0)

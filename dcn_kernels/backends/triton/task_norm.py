@@ -42,6 +42,7 @@ _COUNTS = ["splits", "groups", "samples", "support"]
 class Norm(NamedTuple):
     channels: int
     activation: int
+    negative_slope: float
     pool: int
     dual: bool
     is_split: bool
@@ -113,7 +114,7 @@ def _activated(x, t_x, where, pixel, exists, mean, r, by_channel, NORM: tl.const
     offset, mask = origin + pixel * NORM.channels, exists & real
     u = (load(x, task, offset, mask) - mean) * r
     t_u = (load(t_x, task, offset, mask) - t_mean - u * stretch) * r
-    y, slope, curvature = activate(u * gain + shift, NORM.activation)
+    y, slope, curvature = activate(u * gain + shift, NORM.activation, NORM.negative_slope)
     return u, t_u, y, slope, curvature, t_u * gain + u * t_gain + t_shift
 
 
@@ -252,10 +253,11 @@ def passes(call: Call, groups: int = 1) -> Iterator[Pass]:
     splits = count_splits(x.device, programs, steps)
     programs *= splits
     moments, new_moments = (None, call.saved) if call.order == FORWARD else (call.saved, None)
+    norm = Norm(channels, int(activation), float(call.options["negative_slope"]), int(pooling), dual, splits > 1)
     arguments = dict[str, Any](
         x=x, weight=weight, bias=bias, t_x=t_x, t_weight=t_weight, t_bias=t_bias, grad=call.grad, moments=moments,
         spread=None, drift=None, sums=None, splits=splits, steps=steps, groups=groups, samples=samples, support=support,
-        size=size, eps=float(eps), NORM=Norm(channels, int(activation), int(pooling), dual, splits > 1), **tile,
+        size=size, eps=float(eps), NORM=norm, **tile,
     )  # fmt: skip
     local = ["spread", "drift", "sums"] if splits == 1 else []
     local += ["x", "t_x", "grad", "output", "dx"] if programs == tasks * groups else []

@@ -75,7 +75,13 @@ def passes(call: Call) -> Iterator[Pass]:
     d_tiles, d_gain, d_shift = call.input_grads or (None,) * 3
     of_gain, of_shift = Parts(d_gain, tasks, shared=True), Parts(d_shift, tasks, shared=True)
     inputs, tangents = per_task([tiles[..., None], *call.inputs[1:]]), per_task(list(call.tangents))
-    options = {"samples": 1, "eps": call.options["eps"], "activation": NO_ACTIVATION, "pool": NO_POOL}
+    options = {
+        "samples": 1,
+        "eps": call.options["eps"],
+        "activation": NO_ACTIVATION,
+        "pool": NO_POOL,
+        "negative_slope": 0,
+    }
     grads = (d_tiles, of_gain.rows, of_shift.rows)
     norm = Call(call.op, call.order, options, inputs, None, output, grad, grads, tangents)
     yield from (*task_norm.passes(norm, positions), *of_gain.add(), *of_shift.add())

@@ -39,6 +39,9 @@ def block(run):
         ([nn.ReLU(), nn.AvgPool2d((2, 2))], ("relu", "mean", True)),
         ([nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()], ("relu", "max_ceil", True)),
         ([nn.ELU(), nn.MaxPool2d(2), nn.MaxPool2d(2)], ("elu", "max", False)),
+        ([nn.LeakyReLU(0.2, True), nn.AvgPool2d(2)], ("leaky_relu", "mean", False)),
+        ([nn.MaxPool2d(2), nn.LeakyReLU()], ("leaky_relu", "max", False)),
+        ([nn.MaxPool2d(2), nn.LeakyReLU(-0.5)], (None, "max", False)),
         ([nn.AvgPool2d(2), nn.ReLU(True)], (None, "mean", False)),
         ([nn.ELU(0.5), nn.MaxPool2d(2)], (None, None, False)),
         ([nn.ReLU6(), nn.MaxPool2d(2)], (None, None, False)),
@@ -57,6 +60,15 @@ def block(run):
 def test_fuses_only_what_is_equivalent(tail, fused, fusions, together):
     assert_runs_as_a_loop(nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), *tail), 2, 7, 9)
     assert fusions == [fused]
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.LeakyReLU(0.1), nn.LeakyReLU(3)], ids=str)
+@pytest.mark.parametrize("pool", [nn.MaxPool2d(2), nn.MaxPool2d(2, ceil_mode=True), nn.AvgPool2d(2)], ids=str)
+def test_a_residual_block_ends_in_one_kernel(activation, pool, monkeypatch, together):
+    calls, fused = [], blocks.activate_and_pool
+    monkeypatch.setattr(blocks, "activate_and_pool", lambda *arguments: (calls.append(1), fused(*arguments))[1])
+    assert_runs_as_a_loop(block(lambda m, x: pool(activation(m.norm(m.conv(x)) + m.conv(x).sin()))), 2, 7, 9)
+    assert calls == [1]
 
 
 def step_by_step(m, x):
@@ -78,6 +90,15 @@ def input_changed_afterwards(m, x):
     y = m.norm(m.conv(x))
     x.zero_()
     return y.detach() + m.conv(x)
+
+
+def rectified_then_changed(m, x):
+    y = m.conv(x) + 1
+    z = fn.leaky_relu(y * 1)
+    pooled = fn.max_pool2d(z, 2)
+    later = y.relu()
+    y.sub_(3)
+    return pooled.sum() + z + later + y
 
 
 def written_through(reshape):
@@ -114,6 +135,7 @@ def scripted(x):
     "run",
     [
         input_changed_afterwards,
+        rectified_then_changed,
         written_through(lambda y: y.view(len(y), -1)),
         written_through(lambda y: y.flatten(1)),
         written_through(lambda y: y.contiguous()),
