@@ -8,10 +8,11 @@ import platform
 import threading
 import weakref
 from collections import defaultdict
+from typing import Any
 
 import torch
 
-from dcn_kernels.graphs.steps import Buffer, Step
+from dcn_kernels.graphs.steps import Buffer, Loop, Step
 
 LARGE = 1 << 18
 """The bytes from which a temporary takes any place that it fits. A smaller one takes only that of one of its own size,
@@ -39,8 +40,12 @@ def place(steps: list[Step], temporaries: set[Buffer]) -> None:
     small_bytes = 0
     for index, step in enumerate(steps):
         used = [each for each in dict.fromkeys(x.buffer for x in step.writes + step.reads) if each in temporaries]
+        ending = [each for each in used if last[each] == index]
         for each in (each for each in used if each not in placed):
-            if each.size >= LARGE:
+            if (source := _overwritable(step, each, ending)) in placed:
+                each.start = source.start
+                ending.remove(source)
+            elif each.size >= LARGE:
                 each.start = _first_gap(taken, each.size)
                 bisect.insort(taken, (each.start, _end(each)))
             elif spare[each.size]:
@@ -49,7 +54,7 @@ def place(steps: list[Step], temporaries: set[Buffer]) -> None:
                 each.start = small_bytes
                 small_bytes = _end(each)
             placed.add(each)
-        for each in (each for each in used if last[each] == index):
+        for each in ending:
             if each.size >= LARGE:
                 taken.remove((each.start, _end(each)))
             elif each.size >= LEAST_REUSED:
@@ -66,6 +71,17 @@ def place(steps: list[Step], temporaries: set[Buffer]) -> None:
             arena.resize_(size)
     for each in placed:
         each.storage = arena
+
+
+def _overwritable(step: Step, output: Buffer, ending: list[Buffer]) -> Any:
+    """A buffer, among those that `step` is the last to use, whose elements it may replace by those of `output`."""
+    if not isinstance(step, Loop) or step.writes[0].buffer is not output or output.size < LEAST_REUSED:
+        return None
+    layout = step.writes[0].offset, step.writes[0].strides
+    for each in ending:
+        if each.size == output.size and {(x.offset, x.strides) for x in step.reads if x.buffer is each} == {layout}:
+            return each
+    return None
 
 
 def _release_heap() -> None:

@@ -67,6 +67,7 @@ _RULES: dict[str, Callable[..., list[Assignment]]] = {
     "copy": lambda out, _, source, *__, **___: [(out, COPY, source)],
     **dict.fromkeys(("clone", "_to_copy"), lambda out, x, **_: [(out, COPY, x)]),
     **dict.fromkeys(("zero", "zeros", "zeros_like", "new_zeros"), lambda out, *_, **__: [(out, COPY, 0)]),
+    "new_full": lambda out, like, size, value, **_: [(out, COPY, value)],
     **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda out, *_, **__: [(out, COPY, 1)]),
 }
 """By an operator's name, without the underscore of its in-place form. No assignment means that torch must do it."""
@@ -88,12 +89,15 @@ def _native() -> Any:
     return fused("cpu").native
 
 
+@functools.lru_cache(256)
+def _number(value: float, sign: float, dtype: torch.dtype) -> View:
+    """Shared, since small tensors that outlive a recording break up the heap. The sign keeps -0.0 apart from 0.0."""
+    return View.constant(torch.tensor(value, dtype=dtype, device="cpu"))
+
+
 def _loop(out: View, formula: int, *operands: Any) -> Loop | None:
     """With the operands broadcast, and with as few axes as their layouts allow."""
-    views = [out]
-    views += (
-        x if isinstance(x, View) else View.constant(torch.tensor(x, dtype=out.dtype, device="cpu")) for x in operands
-    )
+    views = [out, *(x if isinstance(x, View) else _number(x, math.copysign(1, x), out.dtype) for x in operands)]
     if 0 in out.shape or any(x.dtype != out.dtype or x.is_neg for x in views):
         return None
     axes: list[tuple[int, list[int]]] = []  # each one's size and strides, outermost first

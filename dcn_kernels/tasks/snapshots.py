@@ -37,17 +37,20 @@ class Attributes:
 
     def changes(self) -> list[Place]:
         """The places that have been bound to something else since."""
-        return [
-            (table, key)
-            for table, before in self._changed_tables()
-            for key, value in table.items()
-            if not _same(value, before.get(key))
-        ]
+        return [place for table, before in self._changed_tables() for place in _rebound(table, before)]
 
-    def restore(self) -> None:
+    def restore(self) -> list[Place]:
+        """Undoes the `changes`, and returns them."""
+        undone = []
         for table, before in self._changed_tables():
+            undone += _rebound(table, before)
             table.clear()
             table.update(before)
+        return undone
+
+
+def _rebound(table: dict[str, Any], before: dict[str, Any]) -> list[Place]:
+    return [(table, key) for key, value in table.items() if not _same(value, before.get(key))]
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -81,9 +84,9 @@ def own_generators(modules: Iterable[nn.Module]) -> list[Any]:
 
 def host_draws(generators: list[Any]) -> tuple[Any, ...]:
     """A value that changes whenever one of `generators` that is not torch's is used, or Python's or NumPy's own."""
-    _, keys, *rest = np.random.get_state()
+    kind, keys, *rest = np.random.get_state()
     own = [pickle.dumps(each) for each in generators if type(each) is not torch.Generator]
-    return random.getstate(), keys.tobytes(), *rest, *own  # type: ignore[attr-defined]
+    return random.getstate(), (kind, keys.tobytes(), *rest), own  # type: ignore[attr-defined]
 
 
 class Circumstances:
@@ -91,13 +94,15 @@ class Circumstances:
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         self._module, self._device = module, device
-        self.modules, self.parameters = list(module.modules()), list(module.parameters())
+        self.modules = list(module.modules())
+        tables = (internals.tensor_tables(each)[0] for each in self.modules)
+        self.parameters = list({id(x): x for table in tables for _, x in table.items() if x is not None}.values())
         self._attributes, self._backend = Attributes(self.modules), backends.selected()
         self._autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
         self._versions = [(each, internals.version(each)) for each in self.parameters]
-        self.generators = own_generators(self.modules)
-        self._states = [(own, _GENERATORS[type(own)][0](own)) for own in self.generators]
-        self._random = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        self._generators = own_generators(self.modules)
+        self._states = [(own, _GENERATORS[type(own)][0](own)) for own in self._generators]
+        self._draws, self._random = host_draws(self._generators), torch.get_rng_state()
         self._device_random = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
 
     @contextmanager
@@ -119,12 +124,15 @@ class Circumstances:
         self._attributes.restore()
         self.reseed()
 
-    def reseed(self) -> None:
-        """Puts back the random generators alone."""
+    def reseed(self) -> bool:
+        """Puts back the random generators alone. Returns whether any that is not torch's had been used."""
+        if has_drawn := host_draws(self._generators) != self._draws:
+            python, (kind, keys, *rest), _ = self._draws
+            random.setstate(python)
+            np.random.set_state((kind, np.frombuffer(keys, np.uint32), *rest))
         for generator, state in self._states:
             _GENERATORS[type(generator)][1](generator, state)
-        random.setstate(self._random[0])
-        np.random.set_state(self._random[1])
-        torch.set_rng_state(self._random[2])
+        torch.set_rng_state(self._random)
         if self._device_random is not None:
             torch.get_device_module(self._device).set_rng_state(self._device_random, self._device)
+        return has_drawn

@@ -25,8 +25,12 @@ def expand(net: nn.Module, tasks: int, names: Iterable[str] | None = None) -> di
 
 def _for_tasks(x: Tensor, tasks: int) -> Tensor:
     if x.dim() == 4:  # filters take the layout that `task_conv2d` reads, which updates then keep
-        return x.permute(2, 3, 0, 1).contiguous().expand(tasks, -1, -1, -1, -1).permute(0, 3, 4, 1, 2)
-    return x.expand(tasks, *x.shape)
+        return _repeated(x.permute(2, 3, 0, 1).contiguous(), tasks).permute(0, 3, 4, 1, 2)
+    return _repeated(x, tasks)
+
+
+def _repeated(x: Tensor, tasks: int) -> Tensor:
+    return x[None] if tasks == 1 else x.expand(tasks, *x.shape)  # the gradient of `expand` is a copy even then
 
 
 def find_places(net: nn.Module, modules: Mapping[str, nn.Module], names: Collection[str]) -> list[tuple[Place, str]]:

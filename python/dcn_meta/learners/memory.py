@@ -23,8 +23,8 @@ USUAL_TENSORS = 60
 """A pass that saves more tensors than this has more Python, so its budget grows in proportion, up to fourfold."""
 GPU_SHARE = 1 / 4
 """The same on a GPU, as a share of its memory."""
-REPLAYED_SHARE = 1 / 5
-"""The share of the budget that a group takes where it costs no Python, if that leaves each thread a task."""
+REPLAYED_BYTES = 10 << 20
+"""The bytes of graph that keep one thread busy. A group takes no more than that where it costs no Python."""
 KEPT_STEPS = 2
 """The last inner steps, which are never recomputed."""
 
@@ -139,13 +139,12 @@ def group_size(cost: Cost, passes: int, support_x: Tasks, query_x: Tasks, is_rep
     if cost.stateful:
         return 1
     queries = _size(query_x) / max(_size(support_x), 1) / 2  # a query has no inner gradient
-    share = cost.share * (passes + queries)
-    if share > 1:  # even one task recomputes its early steps
-        share = cost.share * (min(passes, KEPT_STEPS) + queries)
-    if not share:
+    if cost.share * (passes + queries) > 1:  # even one task recomputes its early steps
+        passes = min(passes, KEPT_STEPS)
+    if not cost.share:
         return math.inf
-    most = max(1, 1 // share)
-    return min(most, max(torch.get_num_threads(), REPLAYED_SHARE // share)) if is_replayed else most
+    budget = min(cost.budget, REPLAYED_BYTES * torch.get_num_threads()) if is_replayed else cost.budget
+    return max(1, budget // (cost.size * (passes + queries)))
 
 
 def recomputed_spans(cost: Cost, steps: int, tasks: int, weight_bytes: int) -> list[range]:

@@ -20,7 +20,7 @@ from dcn_meta.learners.base import Learner, State
 from dcn_meta.learners.groups import mean_in_groups
 from dcn_meta.learners.inputs import Tasks, check_inputs, check_targets
 from dcn_meta.learners.losses import Loss
-from dcn_meta.learners.replays import Replays
+from dcn_meta.learners.replays import Replays, can_rehearse
 
 Statistics = Any
 """What a network's batch norms took from the support sets, as `Norms.measured` has it."""
@@ -97,6 +97,7 @@ class NetworkLearner(Learner[State], ABC):
         count = trees.count_tasks("support_x", batch[0]) or 0
         if count > 1 and self._tracks_gradients() and not self._spans_tasks():
             is_replayed = self.replay and trees.tensors(batch)[0].is_cpu and self._can_replay(batch)
+            is_replayed = is_replayed and can_rehearse(list(self.modules()))
             size = memory.group_size(self._cost(*batch[:2]), self._passes(), batch[0], batch[2], is_replayed)
             if size < count:
                 return mean_in_groups(self._objective, self, batch, count, size)

@@ -19,7 +19,7 @@ from dcn_kernels.nn import DCNLayer, GeneratedLayer
 from dcn_kernels.tasks import trees
 from dcn_kernels.tasks.norms import NORMS, STOCK_FORWARDS
 from dcn_kernels.tasks.runner import as_written, keeps_tensors
-from dcn_kernels.tasks.snapshots import Attributes, Circumstances, exclusive, host_draws
+from dcn_kernels.tasks.snapshots import Attributes, Circumstances, exclusive
 from dcn_kernels.tasks.weights import Assigned
 from dcn_meta.learners.groups import Finished, can_finish_early, reach
 
@@ -135,14 +135,17 @@ def _as_step(method: Callable[..., Any], batch: Batch, parameters: list[nn.Param
     return step
 
 
+def can_rehearse(modules: list[nn.Module]) -> bool:
+    """False if they have code that a rehearsal would run once too often."""
+    if any(internals.has_hooks(module) or module in keeps_tensors for module in modules):
+        return False
+    return all(type(module).forward in STOCK_FORWARDS for module in modules if isinstance(module, NORMS))
+
+
 def _rehearse(learner: Any, batch: Batch, circumstances: Circumstances, earlier: Trace | None) -> Trace | None:
     """The torch calls that the user's code makes on one task. None if it does anything that a replay would not."""
-    modules, generators = circumstances.modules, circumstances.generators
-    if any(internals.has_hooks(module) or module in keeps_tensors for module in modules):
+    if not can_rehearse(modules := circumstances.modules):
         return None
-    if any(isinstance(module, NORMS) and type(module).forward not in STOCK_FORWARDS for module in modules):
-        return None
-    draws = host_draws(generators)
     switched = [module for module in modules if not learner.training or isinstance(module, NORMS)]
     values: list[Any] = [((vars(module), "training"), False) for module in switched]
     try:
@@ -156,12 +159,11 @@ def _rehearse(learner: Any, batch: Batch, circumstances: Circumstances, earlier:
                     attributes = Attributes(modules)
                     try:
                         results = learner._rehearse(*task)
-                        is_pure = not attributes.changes()
                     finally:
-                        attributes.restore()
+                        changes = attributes.restore()
         trace.note(results)
-        return trace if is_pure and host_draws(generators) == draws else None
     except Exception:
         return None
     finally:
-        circumstances.reseed()
+        has_drawn = circumstances.reseed()
+    return None if changes or has_drawn else trace
