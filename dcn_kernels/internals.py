@@ -147,6 +147,10 @@ def tensor_tables(module: nn.Module) -> tuple[Any, Any]:
     return module._parameters, module._buffers
 
 
+PACKED_PROJECTION = "_in_projection_packed"
+"""The function by which `multi_head_attention_forward` makes its queries, keys and values."""
+
+
 def has_hooks(module: nn.Module, pre_hooks: bool = True) -> bool:
     """Whether `module` has hooks. Those that run before its forward count only with `pre_hooks`."""
     after = module._forward_hooks or module._backward_hooks or module._backward_pre_hooks

@@ -67,6 +67,8 @@ __attribute__((noinline)) void tiles(const Product<S>& p, Int row, Int end, Int 
 template <class S, int kVectors, bool kTable>
 void strip(const Product<S>& p, Int column) {
   constexpr int tall = kVectors * 9 < kRegisters ? 8 : 6;
+  if (kVectors > 1 && p.rows % 5 == 0 && p.rows <= 15)  // the usual numbers of shots and ways
+    return tiles<S, 5, most(kVectors, 2), kTable>(p, 0, p.rows, column);
   // Short tiles take what is left over, where that wastes fewer rows than one more tall tile.
   const Int left = p.rows % tall;
   const Int short_rows = left <= 2 && left && tall == 6 && p.rows > tall ? left + tall : left <= 4 ? left : 0;

@@ -171,6 +171,22 @@ class Scaled(NamedTuple):
         return axis.take(self.x) * self.factor
 
 
+class Fresh(NamedTuple):
+    """A result that nothing else refers to yet, so that an op in place can make a new tensor instead.
+
+    In place on the view that a kernel returns, autograd would copy every gradient into another layout.
+    """
+
+    x: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.x.shape)
+
+    def compute(self, axis: TaskAxis, ledger: NormLedger) -> Tensor:
+        return axis.take(self.x)
+
+
 def _pooled(shape: tuple[int, ...], pool: Pool) -> tuple[int, ...]:
     if pool is None:
         return tuple(shape)

@@ -15,7 +15,7 @@ from dcn_kernels.nn.norm import BatchNorm, normalize
 from dcn_kernels.ops.activation import activation
 from dcn_kernels.ops.checks import Pool
 from dcn_kernels.ops.task_norm import Activation
-from dcn_kernels.tasks.blocks import Normed, Rectified, Scaled
+from dcn_kernels.tasks.blocks import Fresh, Normed, Rectified, Scaled
 from dcn_kernels.tasks.pending import resolved
 from dcn_kernels.tasks.routes import as_pair
 
@@ -61,8 +61,12 @@ def _activate(
     block = router.open_block(input)
     if isinstance(block, Normed) and not block.activation and block.pool != "mean":  # it commutes with a maximum only
         return router.extend(input, block._replace(activation=activation, negative_slope=negative_slope), inplace)
-    if activation == "elu" or inplace or not (router.fuses and input.dim() == 4 and _suits_kernel(input)):
+    if activation == "elu" or not (router.fuses and input.dim() == 4 and _suits_kernel(input)):
         return NotImplemented
+    if inplace:
+        if not isinstance(block, Fresh):
+            return NotImplemented
+        return router.extend(input, Rectified(block.x, activation, negative_slope), True)
     x = resolved(input)
     return router.defer(Rectified(x, activation, negative_slope)) if router.axis.varies(x) else NotImplemented
 
@@ -78,6 +82,16 @@ def _leaky_relu(router: Router, input: Tensor, negative_slope: float = 0.01, inp
 
 def _elu(router: Router, input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Any:
     return _activate("elu", router, input, inplace) if alpha == 1 else NotImplemented
+
+
+def _add_in_place(router: Router, input: Tensor, other: Any, **options: Any) -> Any:
+    """A shortcut, as in `x += shortcut`."""
+    block = router.open_block(input)
+    if not isinstance(block, Normed | Fresh) or options or type(other) is not Tensor:
+        return NotImplemented
+    if (other.shape, other.dtype, other.device) != (input.shape, input.dtype, input.device):
+        return NotImplemented
+    return router.extend(input, Fresh(router.compute(block) + other), True)
 
 
 def _pool(router: Router, input: Tensor, pool: Pool, kernel_size: Any, stride: Any, padding: Any) -> Any:
@@ -162,6 +176,7 @@ FUSING_ROUTES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((fn.relu, torch.relu, Tensor.relu), partial(_activate, "relu")),
     **dict.fromkeys((torch.relu_, Tensor.relu_), partial(_activate, "relu", inplace=True)),
     fn.elu: _elu,
+    **dict.fromkeys((Tensor.add_, Tensor.__iadd__), _add_in_place),
     **dict.fromkeys((torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__), _scale),
     **{getattr(owner, name): partial(_curve, name) for owner in (torch, Tensor) for name in ("sin", "tanh", "sigmoid")},
     fn.silu: partial(_curve, "silu"),

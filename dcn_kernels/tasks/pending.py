@@ -10,9 +10,9 @@ from torch import Tensor
 
 from dcn_kernels import internals
 from dcn_kernels.tasks.axis import Unfusable
-from dcn_kernels.tasks.blocks import Conv, Normed, Rectified, Scaled
+from dcn_kernels.tasks.blocks import Conv, Fresh, Normed, Rectified, Scaled
 
-Block = Conv | Normed | Rectified | Scaled
+Block = Conv | Normed | Rectified | Scaled | Fresh
 
 METADATA = frozenset(
     {

@@ -104,9 +104,14 @@ def _scan(
     return torch.cat(outputs[::-1] if backward else outputs), hidden
 
 
+def _project_apart(q: Tensor, k: Tensor, v: Tensor, weight: Tensor, bias: Tensor | None = None) -> tuple[Tensor, ...]:
+    """Torch's one product is copied and then indexed, and the gradient of each index is as large as the whole."""
+    return tuple(map(fn.linear, (q, k, v), weight.chunk(3), (None,) * 3 if bias is None else bias.chunk(3)))
+
+
 def _body(function: Any) -> Callable[..., Any]:
     """A Python function of torch's without its offer to function modes, so that a mode sees the calls inside it."""
-    scope = {**function.__globals__, "has_torch_function": lambda _: False}
+    scope = {**function.__globals__, "has_torch_function": lambda _: False, internals.PACKED_PROJECTION: _project_apart}
     body = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
     body.__kwdefaults__ = function.__kwdefaults__
     return body

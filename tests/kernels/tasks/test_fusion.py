@@ -71,6 +71,30 @@ def test_a_residual_block_ends_in_one_kernel(activation, pool, monkeypatch, toge
     assert calls == [1]
 
 
+def shortcut_in_place(m, x):
+    y = same = m.norm(m.conv(x))
+    before = y.relu()
+    y += (shortcut := m.conv(x).sin() + 0)
+    y.add_(shortcut)
+    fn.relu(y, inplace=True)
+    shortcut.zero_()
+    return torch.cat((y, same, before))
+
+
+def test_a_shortcut_added_in_place_makes_a_new_tensor(monkeypatch, together):
+    def run(m, x):
+        y = same = m.norm(m.conv(x))
+        y += m.conv(x).sin()
+        y.relu_()
+        assert y is same
+        return fn.max_pool2d(same, 2)
+
+    calls, fused = [], blocks.activate_and_pool
+    monkeypatch.setattr(blocks, "activate_and_pool", lambda *arguments: (calls.append(1), fused(*arguments))[1])
+    assert_runs_as_a_loop(block(run), 2, 7, 9)
+    assert calls == [1]
+
+
 def step_by_step(m, x):
     x = m.conv(x)
     assert (x.shape, x.dim(), len(x), x.dtype) == ((4, 3, 4, 4), 4, 4, torch.float64)
@@ -135,6 +159,7 @@ def scripted(x):
     "run",
     [
         input_changed_afterwards,
+        shortcut_in_place,
         rectified_then_changed,
         written_through(lambda y: y.view(len(y), -1)),
         written_through(lambda y: y.flatten(1)),
