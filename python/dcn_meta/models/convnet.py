@@ -12,10 +12,10 @@ from dcn_kernels.nn import BatchNorm, ConvBlock, DCNConv2d, Decoder, GeneratedCo
 from dcn_kernels.ops.checks import Pool
 from dcn_kernels.ops.one_task import for_one_task
 from dcn_meta.learners.context import SampleMean
-from dcn_meta.models.layers import CropToInk, FlattenPixels, PixelMean, UnitLength, image_shape
+from dcn_meta.models.layers import CropToInk, FlattenPixels, InAllPoses, PixelMean, UnitLength, image_shape
 
 WIDTH = 64
-_CROP = 28
+_CROP = 32
 _LARGEST_MAP = 11  # routing and per-task convolutions cost by the pixel, so larger maps are pooled first
 
 
@@ -93,14 +93,15 @@ def four_conv(shape: tuple[int, ...], per_task: bool) -> tuple[nn.Sequential, in
 def five_conv(shape: tuple[int, ...]) -> nn.Module:
     """For drawings that differ in small details: a wider network on a tight crop, which gives unit vectors."""
     channels, _, _ = image_shape(shape, "conv5", 8)
-    layers: list[nn.Module] = [CropToInk(_CROP)]
+    layers: list[nn.Module] = []
     pools: tuple[Pool, ...] = "max", "max", None, None, "max"
     for outputs, pool in zip((64, 96, 128, 128, 128), pools, strict=True):
         conv = nn.Conv2d(channels, outputs, 3, padding=1, bias=False)
         layers.append(ConvBlock(conv, BatchNorm(outputs, per_task=False, activation="relu", pool=pool)))
         channels = outputs
     project = nn.Linear(channels * (_CROP // 8) ** 2, 256, bias=False)
-    return nn.Sequential(*layers, FlattenPixels(), project, BatchNorm(256, per_task=False, affine=False), UnitLength())
+    layers += [FlattenPixels(), project, BatchNorm(256, per_task=False, affine=False), UnitLength()]
+    return nn.Sequential(CropToInk(_CROP), InAllPoses(nn.Sequential(*layers)))
 
 
 def plain_classifier(shape: tuple[int, ...], ways: int) -> nn.Module:

@@ -79,6 +79,23 @@ def _resampling(places: Tensor, size: int, reach: Tensor) -> Tensor:
     return (1 - (places[..., None] - _pixel_centres(size, places)).abs() / step).relu() * (2 / size / step)
 
 
+class InAllPoses(nn.Module):
+    """In evaluation, joins the unit vectors that `net` gives for the four rotations of an image and of its mirror.
+
+    The result is a unit vector too, so the cosine between two images is its mean over the eight poses.
+    """
+
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training:
+            return self.net(x)
+        vectors = [self.net(side.rot90(turn, (2, 3))) for side in (x, x.flip(3)) for turn in range(4)]
+        return torch.cat(vectors, 1) * len(vectors) ** -0.5
+
+
 class UnitLength(nn.Module):
     """Scales vectors to a length of 1."""
 

@@ -108,10 +108,13 @@ def _classifier_recipe(data: DataSettings) -> Values:
 
 
 def _within_alphabet_recipe(data: DataSettings) -> Values:
-    """For the `conv5` network, which overfits Omniglot unless the drawings are distorted."""
+    """For the `conv5` network, which overfits Omniglot unless the drawings are distorted.
+
+    It trains on all 30 background alphabets, as the published results do.
+    """
     images = {"data.resolution": 56, "data.distort": 0.2, "data.shift": 0}
     tasks = {"tasks": 4, "data.train_ways": 20 if data.ways < 20 else None, "data.alphabet_share": 0.75}
-    return {"steps": 10_000, **tasks, **images, **_ADAMW}
+    return {"steps": 20_000, "data.with_val": True, **tasks, **images, **_ADAMW}
 
 
 def steps_for(settings: Settings, images: int) -> int:

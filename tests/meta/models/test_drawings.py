@@ -27,6 +27,18 @@ def test_a_blank_page_or_a_single_dot_gives_finite_values():
     assert (crops[0].any(), crops[1].any()) == (False, True)
 
 
+def test_evaluation_compares_drawings_alike_in_every_pose():
+    net, x = (
+        build_learner(LearnerSpec("proto", "conv5", (1, 30, 30), 3)).net.double(),
+        torch.rand(3, 1, 30, 30).double(),
+    )
+    assert net(x).shape == (3, 256)
+    upright, posed = net.eval()(x), net(x.flip(2).rot90(1, (2, 3)))
+    torch.testing.assert_close(upright.norm(dim=1), x.new_ones(3))
+    torch.testing.assert_close(upright @ upright.T, posed @ posed.T)
+    assert not torch.allclose(upright, posed)
+
+
 def test_a_module_answers_as_the_learner_and_each_query_alone():
     spec = LearnerSpec("proto", "conv5", (1, 30, 40), 3)
     learner, (support_x, support_y, query_x, _) = build_learner(spec).double().eval(), random_episodes(spec)
@@ -46,3 +58,4 @@ def test_a_module_answers_as_the_learner_and_each_query_alone():
 def test_lake_takes_it_unless_another_is_asked_for(chosen, expected):
     settings = resolve({"data.name": "omniglot", "data.split": "lake", **chosen})
     assert (settings.learner.method, settings.learner.network, settings.data.resolution) == expected
+    assert settings.data.with_val == (settings.learner.network == "conv5")
