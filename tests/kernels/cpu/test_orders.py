@@ -117,6 +117,8 @@ def large_case(name, tasks):
             dk.task_linear,
             [randn(tasks, 4 * tasks, 608), randn(tasks, 530, 608), randn(tasks, 530)],
         ),
+        # Two threads share its weight's gradient by rows of the input, and three by rows of the weight.
+        "borderline_linear": lambda: (dk.task_linear, [randn(tasks, 230, 70), randn(tasks, 130, 70)]),
         "few_pixels": lambda: (
             lambda *tensors: dk.task_conv2d(*tensors, (1, tasks), (tasks, 1), (tasks, 1)),
             [randn(tasks, 3, 144, 3, 5), randn(tasks, 101, 144, 3, 3), randn(tasks, 101)],
@@ -135,7 +137,7 @@ def large_case(name, tasks):
 
 
 LARGE = [*MAKERS, "shared_decoder_mix", "pointwise_route", "winograd", "strided_conv", "pooled_norm"]
-LARGE += ["wide_linear", "few_pixels", "whole_panels"]
+LARGE += ["wide_linear", "borderline_linear", "few_pixels", "whole_panels"]
 
 
 @pytest.mark.parametrize("name", LARGE)

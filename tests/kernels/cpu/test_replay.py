@@ -115,6 +115,18 @@ def test_a_tensor_that_the_step_keeps_follows_the_replays():
     assert kept["doubled"].equal(x * 2)
 
 
+def test_a_loop_overwrites_what_it_is_the_last_to_read(monkeypatch):
+    places, place = [], arena.place
+    monkeypatch.setattr(arena, "place", lambda steps, own: (place(steps, own), places.extend(x.start for x in own)))
+    assert_replays(lambda x: ((x * 2 + 1).relu() * x - 3).sum(), lambda: torch.randn(1, 40, 40))
+    assert len(places) > len(set(places)) == 1
+    assert_replays(lambda x: ((y := x * 2) + y.T).sum(0), lambda: torch.randn(1, 40, 40))
+
+
+def test_a_number_keeps_the_sign_of_its_zero():
+    assert_replays(lambda x: (1 / (x * 0.0), 1 / (x * -0.0), x.new_full((9,), 3) + x), lambda: torch.rand(1, 9))
+
+
 def test_a_tensor_may_move_between_replays():
     scales = [torch.ones(300)]
     captured = dk.capture(lambda x: x * scales[0])

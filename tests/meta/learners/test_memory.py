@@ -13,7 +13,7 @@ from torch import nn
 
 import dcn_kernels as dk
 from dcn_meta import MAML, ProtoNet
-from dcn_meta.learners import memory
+from dcn_meta.learners import memory, network
 from support.learners import INNER_LOOP, jittered, random_episodes, small_spec
 from support.networks import Custom, Residual, episodes
 from support.peak_bytes import PeakBytes
@@ -153,6 +153,20 @@ def peak(learner, batch):
     with PeakBytes() as meter:
         learner.meta_loss(*batch).backward()
     return meter.peak
+
+
+@pytest.mark.parametrize(("has_hook", "groups"), [(False, [1]), (True, [])])
+def test_groups_are_small_only_where_they_can_be_replayed(has_hook, groups, monkeypatch):
+    sizes, mean = [], network.mean_in_groups
+    monkeypatch.setattr(memory, "REPLAYED_BYTES", 1)
+    monkeypatch.setattr(
+        network, "mean_in_groups", lambda *arguments: (sizes.append(arguments[-1]), mean(*arguments))[1]
+    )
+    net = nn.Linear(4, 3)
+    if has_hook:
+        net.register_forward_hook(lambda *_: None)
+    assert_equals_the_loop(net, episodes(4, tasks=3))
+    assert sorted(set(sizes)) == groups
 
 
 def wide():
