@@ -16,12 +16,18 @@ class TaskNorm {
   using V = Vec<S>;
   using N = Number<V, kDual>;
   static constexpr Int lanes = kLanes<S>;
-  static constexpr bool kUnbounded = kActivation == kNoActivation || kActivation == kLeakyRelu;
 
   // What the sweeps know of a vector of channels. z = (x - mean) * scale + bias.
   struct Channels {
     N mean, scale, bias;
     N offset, slope;  // dx = dz * scale - offset - (x - mean) * slope, for the samples that give the moments
+
+    // A scale that does not move adds nothing to the tangent, even where x is infinite.
+    DCN_INLINE N affine(N centred) const {
+      N z = centred * scale + bias;
+      if constexpr (kDual) z.tangent = scale.tangent == 0 ? centred.tangent * scale.value + bias.tangent : z.tangent;
+      return z;
+    }
   };
 
  public:
@@ -207,7 +213,7 @@ class TaskNorm {
         for_vectors(part ? counted : 0, part ? samples * area : counted, team, [=](const Place& at) DCN_LAMBDA {
           const Channels& own = known[at.strip];
           const N centred = x(at.offset, at.lanes) - own.mean;
-          const auto activated = activate(kActivation, centred * own.scale + own.bias, negative_slope);
+          const auto activated = activate(kActivation, own.affine(centred), negative_slope);
           on_output(at, activated.output);
           if constexpr (backward) on_input(at, centred, activated.slope * load(grad + at.offset, at.lanes));
         });
@@ -228,11 +234,11 @@ class TaskNorm {
           DCN_UNROLL
           for (int i = 0; i < 4; ++i) {
             centred[i] = x((first + pixels[i]) * C + c, C - c) - own.mean;
-            inputs[i] = activate(kActivation, centred[i] * own.scale + own.bias, negative_slope);
+            inputs[i] = activate(kActivation, own.affine(centred[i]), negative_slope);
           }
           pool_shares(pool, inputs, shares);
           const Int offset = (first_out + out) * C + c;
-          if (out >= 0) on_output(Place{offset, C - c, strip, in_moments}, pooled<kUnbounded>(inputs, shares));
+          if (out >= 0) on_output(Place{offset, C - c, strip, in_moments}, pooled<true>(inputs, shares));
           if constexpr (backward) {
             const V upstream = out < 0 ? V{} : load(grad + offset, C - c);
             DCN_UNROLL

@@ -48,8 +48,8 @@ DCN_INLINE void pool_shares(Pool pool, const Activated<N> (&inputs)[4], V (&shar
   }
 }
 
-// A sum, even for the maximum, so that a NaN among the inputs is not lost. With `kUnbounded` an input may be minus
-// infinity, which a share of zero would turn into NaN.
+// A sum, even for the maximum, so that a NaN among the inputs is not lost. With `kUnbounded` an input may be
+// infinite, which a share of zero would turn into NaN.
 template <bool kUnbounded = false, class N, class V>
 DCN_INLINE N pooled(const Activated<N> (&inputs)[4], const V (&shares)[4]) {
   const auto part = [&](int i) DCN_LAMBDA {

@@ -84,10 +84,10 @@ def _elu(router: Router, input: Tensor, alpha: float = 1.0, inplace: bool = Fals
     return _activate("elu", router, input, inplace) if alpha == 1 else NotImplemented
 
 
-def _add_in_place(router: Router, input: Tensor, other: Any, **options: Any) -> Any:
+def _add_in_place(router: Router, input: Tensor, other: Any, *rest: Any, **options: Any) -> Any:
     """A shortcut, as in `x += shortcut`."""
     block = router.open_block(input)
-    if not isinstance(block, Normed | Fresh) or options or type(other) is not Tensor:
+    if not isinstance(block, Normed | Fresh) or rest or options or type(other) is not Tensor:
         return NotImplemented
     if (other.shape, other.dtype, other.device) != (input.shape, input.dtype, input.device):
         return NotImplemented
@@ -100,6 +100,8 @@ def _pool(router: Router, input: Tensor, pool: Pool, kernel_size: Any, stride: A
         return NotImplemented
     if (as_pair(kernel_size), as_pair(stride or kernel_size), as_pair(padding)) != ((2, 2), (2, 2), (0, 0)):
         return NotImplemented
+    if isinstance(block, Rectified):  # the kernel saves its input, which after torch's ReLU may be written to
+        router.watch_alias(block.x, block.x)
     return router.extend(input, block._replace(pool=pool), False)
 
 

@@ -127,9 +127,9 @@ class Circumstances:
     def reseed(self) -> bool:
         """Puts back the random generators alone. Returns whether any that is not torch's had been used."""
         if has_drawn := host_draws(self._generators) != self._draws:
-            python, (kind, keys, *rest), _ = self._draws
+            python, (kind, keys, position, has_gauss, gauss), _ = self._draws
             random.setstate(python)
-            np.random.set_state((kind, np.frombuffer(keys, np.uint32), *rest))
+            np.random.set_state((kind, np.frombuffer(keys, np.uint32), position, has_gauss, gauss))
         for generator, state in self._states:
             _GENERATORS[type(generator)][1](generator, state)
         torch.set_rng_state(self._random)

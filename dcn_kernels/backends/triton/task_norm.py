@@ -113,8 +113,9 @@ def _activated(x, t_x, where, pixel, exists, mean, r, by_channel, NORM: tl.const
     gain, shift, t_gain, t_shift, t_mean, stretch = by_channel
     offset, mask = origin + pixel * NORM.channels, exists & real
     u = (load(x, task, offset, mask) - mean) * r
-    t_u = (load(t_x, task, offset, mask) - t_mean - u * stretch) * r
     y, slope, curvature = activate(u * gain + shift, NORM.activation, NORM.negative_slope)
+    u = tl.where(tl.abs(u) == float("inf"), 0.0, u)  # with no statistics its factors below are zero, and would give NaN
+    t_u = (load(t_x, task, offset, mask) - t_mean - u * stretch) * r
     return u, t_u, y, slope, curvature, t_u * gain + u * t_gain + t_shift
 
 

@@ -125,6 +125,17 @@ def rectified_then_changed(m, x):
     return pooled.sum() + z + later + y
 
 
+def changed_after_its_pool(m, x):
+    y = m.conv(x) + 0
+    pooled = fn.max_pool2d(y.relu(), 2).sum()
+    y -= 1
+    return pooled + y
+
+
+def with_infinities(value, pool):
+    return lambda m, x: pool(m.conv(x).masked_fill(x[:, :1, 2:, 2:] > 0.5, value).relu(), 2).clamp(max=5)
+
+
 def written_through(reshape):
     def run(m, x):
         y = m.norm(m.conv(x)) + 0
@@ -160,6 +171,8 @@ def scripted(x):
     [
         input_changed_afterwards,
         shortcut_in_place,
+        changed_after_its_pool,
+        *[with_infinities(value, pool) for value in (torch.inf, -torch.inf) for pool in (fn.max_pool2d, fn.avg_pool2d)],
         rectified_then_changed,
         written_through(lambda y: y.view(len(y), -1)),
         written_through(lambda y: y.flatten(1)),

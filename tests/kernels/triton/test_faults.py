@@ -10,6 +10,7 @@ import torch
 
 import dcn_kernels as dk
 from dcn_kernels.ops import op
+from dcn_kernels.ops.task_norm import activate_and_pool
 from support.devices import DEVICE, GPU
 from support.ops import Case, assert_agree, three_orders
 from support.triton_cases import (
@@ -112,6 +113,15 @@ def test_nan_reaches_the_output(name):
         expected = case.function(*case.inputs)
     assert expected.isnan().any()
     assert actual.isnan().cpu()[expected.isnan()].all()
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("pool", ["max", "mean"])
+def test_a_pool_with_no_norm_takes_a_mask_of_minus_infinity(pool):
+    def masked(x):
+        return activate_and_pool(x.masked_fill(x < -0.5, -torch.inf), "relu", pool, 0)
+
+    compare(random_case(masked, (2, 2, 3, 4, 4)))
 
 
 @pytest.mark.parametrize("half", [0, 1], ids=["half activations", "half weights"])
