@@ -13,7 +13,7 @@ demo: $(VENV)/installed
 test: $(VENV)/dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 8 --dist worksteal
 
-# A quick subset, on the lowest versions of Python and of the packages that pyproject.toml allows.
+# A quick subset, on the lowest versions of the packages that pyproject.toml allows.
 test-lowest: $(VENV)/dev $(VENV)-lowest/installed
 	.ci/lowest test $(VENV)-lowest $(VENV)
 

@@ -6,6 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
+# The hub's HTTP client overflows on a timeout of more than 2**31 milliseconds, which some set to mean "never".
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", "0")) > 2_000_000:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "2000000"
+
 sys.path.append(str(Path(__file__).parents[1]))  # for `bench`; last, so that it hides no installed package
 
 

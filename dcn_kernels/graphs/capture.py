@@ -3,7 +3,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Generic
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,13 +11,13 @@ from torch import Tensor
 from dcn_kernels.graphs.cuda import CudaGraph
 from dcn_kernels.graphs.replay import TOO_LARGE, Recording
 from dcn_kernels.graphs.surroundings import Surroundings
-from dcn_kernels.graphs.watch import Result, Watch
+from dcn_kernels.graphs.watch import Watch
 from dcn_kernels.tasks.trees import map_tensors
 
 _WORTHWHILE = 20  # calls, after which a recording has paid for itself
 
 
-class Captured(Generic[Result]):
+class Captured[Result]:
     """What `capture` returns."""
 
     def __init__(self, step: Callable[..., Result], is_ours: bool = False) -> None:
@@ -116,7 +116,7 @@ def _graph_for(device: torch.device) -> CudaGraph | None:
     return CudaGraph(device) if device.type == "cuda" else None
 
 
-def capture(step: Callable[..., Result]) -> Captured[Result]:
+def capture[Result](step: Callable[..., Result]) -> Captured[Result]:
     """Speed up a function of tensors that is called again and again, such as a training step with its optimiser.
 
     The first few calls run `step`; later ones repeat the tensor operations that it made, on the same memory. Its Python

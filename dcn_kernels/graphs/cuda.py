@@ -4,8 +4,6 @@ from collections.abc import Callable
 
 import torch
 
-from dcn_kernels.graphs.watch import Result
-
 
 class CudaGraph:
     """Runs a step on a side stream, as torch requires before a capture, and then captures it there."""
@@ -14,7 +12,7 @@ class CudaGraph:
         self._device, self._stream = device, torch.cuda.Stream(device)
         self._graph = torch.cuda.CUDAGraph()
 
-    def warm_up(self, step: Callable[[], Result]) -> Result:
+    def warm_up[Result](self, step: Callable[[], Result]) -> Result:
         caller = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(caller)
         with torch.cuda.stream(self._stream):
@@ -22,7 +20,7 @@ class CudaGraph:
         caller.wait_stream(self._stream)
         return result
 
-    def capture(self, step: Callable[[], Result]) -> Result:
+    def capture[Result](self, step: Callable[[], Result]) -> Result:
         """Capturing runs nothing, so this also replays the step."""
         graph = torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local")
         with torch.cuda.device(self._device), graph:

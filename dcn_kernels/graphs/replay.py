@@ -20,7 +20,7 @@ from dcn_kernels.backends.call import Call
 from dcn_kernels.graphs.loops import as_loops
 from dcn_kernels.graphs.program import Program
 from dcn_kernels.graphs.steps import Buffer, Launch, Operator, Step, View
-from dcn_kernels.graphs.watch import Result, Watch
+from dcn_kernels.graphs.watch import Watch
 from dcn_kernels.internals import tensors_in
 
 MAX_BYTES = 1 << 30
@@ -58,7 +58,7 @@ class Recording(Watch):
         self._steps: list[Step] = []
         self._program: Program | None = None
 
-    def run(self, step: Callable[[], Result]) -> Result:
+    def run[Result](self, step: Callable[[], Result]) -> Result:
         listener = fused("cpu").listener
         previous, listener.hear = listener.hear, self._launched
         try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from dcn_kernels.internals import address, tensors_in
 from dcn_kernels.tasks.snapshots import exclusive
 
-Result = TypeVar("Result")
 Reads = dict[int, tuple[nn.Module, set[str]]]
 """By its id, each module and the names of the attributes that were read of it."""
 
@@ -83,7 +82,7 @@ class Watch(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # True would import the compiler, which takes seconds
 
-    def run(self, step: Callable[[], Result]) -> Result:
+    def run[Result](self, step: Callable[[], Result]) -> Result:
         with (
             register_optimizer_step_pre_hook(lambda optimizer, *_: self.optimizers.add(optimizer)),
             _noting_reads(self.reads),

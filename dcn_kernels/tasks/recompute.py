@@ -6,7 +6,7 @@ import ctypes
 import platform
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +15,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from dcn_kernels import internals
 from dcn_kernels.tasks.snapshots import Circumstances
 
-Result = TypeVar("Result")
 
-
-def recomputed(
+def recomputed[Result](
     function: Callable[[], tuple[Result, Tensor]], module: nn.Module, device: torch.device
 ) -> tuple[Result, Tensor]:
     """`function()`, with a graph that keeps no tensor. The backward pass calls it again to get them.

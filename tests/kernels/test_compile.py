@@ -144,11 +144,14 @@ def test_transforms_around_compiled_code_are_right_or_raise(transform):
         assert_agree([TRANSFORMS[transform](compiled, state)], [expected], TOLERANCE)
 
 
+JIT_TRACE = getattr(torch.jit, "trace", None)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "trace",
     [
-        torch.jit.trace,
+        pytest.param(JIT_TRACE, marks=pytest.mark.skipif(not JIT_TRACE, reason="this torch has no jit.trace")),
         lambda function, inputs: make_fx(function)(*inputs),
         lambda function, inputs: make_fx(function, tracing_mode="fake")(*inputs),
         lambda function, inputs: torch.export.export(Wrapped(function), inputs).module(),

@@ -38,9 +38,17 @@ def rectangle(row, rows, column, columns):
 
 
 @triton.jit
+def _boolean(mask):
+    """Triton 3.9's interpreter turns a comparison of scalars into integers as it broadcasts it, and refuses those."""
+    if INTERPRETED:
+        mask = mask != 0
+    return mask
+
+
+@triton.jit
 def fetch(tensor, index, offset, mask):
     """Elements in their own dtype; zero where masked."""
-    return tl.load(tensor[0] + tl.cast(index, tl.int64) * tensor[1] + offset, mask, 0.0)
+    return tl.load(tensor[0] + tl.cast(index, tl.int64) * tensor[1] + offset, _boolean(mask), 0.0)
 
 
 @triton.jit
@@ -70,7 +78,7 @@ def _epilogue(value, start, offset, mask, OPERATOR: tl.constexpr, other, result)
 def store(tensor, index, offset, mask, value):
     """Write elements, unless `tensor` is None."""
     if tensor is not None:
-        start = wide(index) * tensor[1]
+        start, mask = wide(index) * tensor[1], _boolean(mask)
         tl.store(tensor[0] + start + offset, value, mask)
         for n in tl.static_range(2, len(tensor), 3):
             value = _epilogue(value, start, offset, mask, tensor[n], tensor[n + 1], tensor[n + 2])

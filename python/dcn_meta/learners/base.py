@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -12,10 +12,8 @@ from dcn_kernels.tasks import trees
 from dcn_meta.learners.inputs import Tasks
 from dcn_meta.learners.losses import Loss, default_loss, mean_loss
 
-State = TypeVar("State")
 
-
-class Learner(nn.Module, ABC, Generic[State]):
+class Learner[State](nn.Module, ABC):
     """Learns a batch of tasks from their support sets. It keeps nothing of them: `adapt` returns all it learned."""
 
     any_ways: ClassVar[bool] = False

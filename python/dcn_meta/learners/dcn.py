@@ -1,9 +1,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Unpack
 
 from torch import Tensor, nn
-from typing_extensions import Unpack
 
 from dcn_kernels import tasks
 from dcn_kernels.nn import DCNLayer

@@ -2,11 +2,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
-from typing_extensions import Unpack
 
 from dcn_kernels.nn import GeneratedLayer
 from dcn_kernels.tasks.runner import call_with

@@ -17,13 +17,12 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from dcn_kernels.tasks import trees
 from dcn_kernels.tasks.norms import Choice
 from dcn_kernels.tasks.runner import call_with
-from dcn_meta.learners.base import State
 from dcn_meta.learners.inputs import Tasks, check_inputs, check_targets
 from dcn_meta.learners.losses import Loss, default_loss
 from dcn_meta.learners.network import NetworkLearner, Statistics
 
 
-class MetricLearner(NetworkLearner[State], ABC):
+class MetricLearner[State](NetworkLearner[State], ABC):
     """A classifier of any number of classes, with any number of shots in each.
 
     Args:

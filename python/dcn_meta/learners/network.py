@@ -16,7 +16,7 @@ from dcn_kernels.tasks.norms import NORMS, Choice, Source, check_choice
 from dcn_kernels.tasks.snapshots import exclusive
 from dcn_kernels.tasks.standalone import standalone
 from dcn_meta.learners import memory
-from dcn_meta.learners.base import Learner, State
+from dcn_meta.learners.base import Learner
 from dcn_meta.learners.groups import mean_in_groups
 from dcn_meta.learners.inputs import Tasks, check_inputs, check_targets
 from dcn_meta.learners.losses import Loss
@@ -26,7 +26,7 @@ Statistics = Any
 """What a network's batch norms took from the support sets, as `Norms.measured` has it."""
 
 
-class NetworkLearner(Learner[State], ABC):
+class NetworkLearner[State](Learner[State], ABC):
     """A learner that computes what a loop over the tasks would.
 
     Args:

@@ -6,7 +6,7 @@ import json
 import zlib
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import Any
 
 from dcn_meta.data import ClassArrays, ImageFolder, RegressionArrays, TaskSet
 from dcn_meta.training.checkpoint import Checkpoint
@@ -14,8 +14,6 @@ from dcn_meta.training.folder import RunFolder
 from dcn_meta.training.settings import DERIVED, FitSettings, Settings
 from dcn_meta.training.settings_file import read_values
 from dcn_meta.training.world import World
-
-Kind = TypeVar("Kind", bound=FitSettings)
 
 _FREE = (
     *("steps", "chunks", "snapshots", "val_episodes", "weights", "log_every", "save_seconds", "tensorboard"),
@@ -37,7 +35,9 @@ def claim(folder: RunFolder, world: World, stack: ExitStack, resume: bool, overw
     return None
 
 
-def resumed_settings(kind: type[Kind], folder: RunFolder, checkpoint: Checkpoint, chosen: Mapping[str, Any]) -> Kind:
+def resumed_settings[Kind: FitSettings](
+    kind: type[Kind], folder: RunFolder, checkpoint: Checkpoint, chosen: Mapping[str, Any]
+) -> Kind:
     """The run's settings file with `chosen` over it. Raises if that would make it another experiment."""
     if checkpoint.is_built_in != (kind is Settings):
         origin = "`dcn train`" if checkpoint.is_built_in else "dcn_meta.fit, on a learner of your own"

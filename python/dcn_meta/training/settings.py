@@ -9,10 +9,9 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, get_type_hints
+from typing import Annotated, Any, Literal, Self, get_type_hints
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
-from typing_extensions import Self
 
 from dcn_meta.models.methods.base import Values
 from dcn_meta.models.spec import LearnerSpec, find_method, option_names

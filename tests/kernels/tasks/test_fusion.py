@@ -161,9 +161,10 @@ def read_by_strides(m, x):
     return m.norm(m.conv(x)).as_strided((4, 5), (48, 2))
 
 
-@torch.jit.script
-def scripted(x):
-    return x.sin()
+def outside_python(x):
+    """As a C++ extension would call torch."""
+    with torch._C.DisableTorchFunction():
+        return x.sin()
 
 
 @pytest.mark.parametrize(
@@ -182,7 +183,7 @@ def scripted(x):
         reused,
         made_without_gradients,
         read_by_strides,
-        lambda m, x: scripted(m.norm(m.conv(x))),
+        lambda m, x: outside_python(m.norm(m.conv(x))),
         lambda m, x: torch.func.grad(lambda y: y.sin().sum())(m.norm(m.conv(x))),
         lambda m, x: torch.cat([m.conv(x), m.norm(m.conv(x))], 1),
         lambda m, x: m.norm(m.conv(x.contiguous(memory_format=torch.channels_last))),

@@ -262,7 +262,7 @@ def test_copies_do_not_count_toward_a_classs_size(folder):
 
 class Unflagged(zipfile.ZipInfo):
     def _encodeFilenameFlags(self):
-        return self.filename.encode(), self.flag_bits
+        return self.filename.encode(), self.flag_bits & ~0x800
 
 
 def zipped(folder, path, rename):

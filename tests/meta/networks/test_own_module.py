@@ -216,8 +216,9 @@ def test_the_default_loss_needs_one_tensor():
 def test_modules_that_cannot_be_adapted():
     with pytest.raises(ValueError, match=r"layer '0'.*run the network once"):
         MAML(nn.Sequential(nn.LazyLinear(3)))
-    with pytest.raises(ValueError, match="TorchScript"):
-        MAML(torch.jit.script(nn.Linear(2, 2)))
+    if hasattr(torch.jit, "script"):  # torch 2.16 has none
+        with pytest.raises(ValueError, match="TorchScript"):
+            MAML(torch.jit.script(nn.Linear(2, 2)))
     with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module"):
         MAML(torch.relu)
 

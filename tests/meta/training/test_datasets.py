@@ -15,7 +15,7 @@ CPU = torch.device("cpu")
 
 class Unflagged(zipfile.ZipInfo):
     def _encodeFilenameFlags(self):
-        return self.filename.encode(), self.flag_bits
+        return self.filename.encode(), self.flag_bits & ~0x800
 
 
 @pytest.fixture

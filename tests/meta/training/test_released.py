@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from dcn_meta.models import LearnerSpec, build_learner
+from dcn_meta.training.folder import RunFolder
 from dcn_meta.training.recipes import resolve
 from dcn_meta.training.settings import Settings
 from dcn_meta.training.settings_file import read_values
@@ -29,11 +30,15 @@ def test_a_run_scores_as_it_did_and_goes_on(dcn):
 def test_a_run_with_settings_of_format_2_scores_and_ends_as_it_did(dcn):
     shutil.copytree(RELEASED / "format-2", "run")
     assert dcn("eval run --episodes 50 --json").json["mean"] == pytest.approx(4.54833, rel=1e-3)
-    dcn("train --config run/settings.json --out again")
+    dcn("train --config run/settings.json --out again --log-every 1")
     dcn("train --resume --out run")
-    for run in ("run", "again"):
-        assert dcn("eval", run, "--episodes 50 --json").json["mean"] == pytest.approx(4.70938, rel=1e-3)
-        assert json.loads(Path(run, "settings.json").read_text())["learner"]["last_lr"] == 0.03
+    assert dcn("eval run --episodes 50 --json").json["mean"] == pytest.approx(4.70938, rel=1e-3)
+    resumed, again = (json.loads(Path(run, "settings.json").read_text()) for run in ("run", "again"))
+    assert resumed["learner"]["last_lr"] == 0.03
+    assert again == resumed | {"log_every": 1}
+    # After these steps the run meets a kink, and the side that it takes depends on the processor's rounding.
+    losses = [record["loss"] for record in RunFolder("again").read_metrics()[:5]]
+    assert losses == pytest.approx([1.46552, 4.52032, 1.75158, 1.87596, 1.13119], rel=1e-4)
 
 
 @pytest.mark.parametrize("method", ["dcn", "maml", "proto"])

@@ -74,7 +74,7 @@ def test_a_file_as_editors_save_it(encoding, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"steps": 1,\n}', "line 2"),
+        ('{"steps":\n}', "line 2"),
         ('{"steps": 1, "steps": 2}', "'steps' is given twice"),
         ("[]", "one JSON object"),
         ('{"format": 4}', "format 4"),
