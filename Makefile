@@ -31,11 +31,13 @@ docs: $(VENV)/installed
 	$(BIN)/python scripts/api_reference.py
 
 # The C++ kernels' tests under AddressSanitizer, with GCC. torch leaks on purpose, so leaks are not reported.
+# Left out: a test that limits the address space, and one that needs multiply-adds fused, which -O1 does not do.
 asan: $(VENV)/dev
 	CXXFLAGS="-O1 -g1 -fsanitize=address" LDFLAGS="-fsanitize=address" \
 		$(BIN)/python setup.py -q build --build-base build/asan --build-lib build/asan/lib
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/asan/lib $(BIN)/pytest --capture=sys tests/kernels/cpu
+		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/asan/lib $(BIN)/pytest --capture=sys tests/kernels/cpu \
+		-k "not (runs_out_of_memory or few_calls_of_torch)"
 
 bench: $(VENV)/dev
 	$(BIN)/python -m bench $(ARGS)

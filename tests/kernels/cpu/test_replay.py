@@ -118,7 +118,7 @@ def test_a_tensor_that_the_step_keeps_follows_the_replays():
 def test_a_loop_overwrites_what_it_is_the_last_to_read(monkeypatch):
     places, place = [], arena.place
     monkeypatch.setattr(arena, "place", lambda steps, own: (place(steps, own), places.extend(x.start for x in own)))
-    assert_replays(lambda x: ((x * 2 + 1).relu() * x - 3).sum(), lambda: torch.randn(1, 40, 40))
+    assert_replays(lambda x: ((x * 2 + 1).relu() * x + 3).sum(), lambda: torch.randn(1, 40, 40))
     assert len(places) > len(set(places)) == 1
     assert_replays(lambda x: ((y := x * 2) + y.T).sum(0), lambda: torch.randn(1, 40, 40))
 
