@@ -1,5 +1,7 @@
 """Small image folders for tests."""
 
+import zipfile
+
 import numpy as np
 from PIL import Image, PngImagePlugin
 
@@ -35,3 +37,10 @@ def numbered(classes, count):
 def codes(x):
     """The class and the number that `write_classes` put in each image of `[..., 3, H, W]`."""
     return (x[..., :2, 0, 0] * 255).round().long().unbind(-1)
+
+
+class Unflagged(zipfile.ZipInfo):
+    """A zip member whose name is UTF-8, without the flag that says so."""
+
+    def _encodeFilenameFlags(self):
+        return self.filename.encode(), self.flag_bits & ~0x800

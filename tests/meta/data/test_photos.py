@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 from dcn_meta.data import ImageFolder, MiniImageNet, Preprocess, load_images, load_support, preprocess
 from dcn_meta.data.splits import default_splits
 from support.episodes import nearest_accuracy, same_episodes
-from support.images import codes, noise, numbered, save, write_classes
+from support.images import Unflagged, codes, noise, numbered, save, write_classes
 
 
 @pytest.fixture
@@ -258,11 +258,6 @@ def test_copies_do_not_count_toward_a_classs_size(folder):
         ImageFolder(folder)
     with pytest.warns(UserWarning, match="copies"):
         assert load_support(folder, Preprocess(size=4)).y.bincount()[0] == 1
-
-
-class Unflagged(zipfile.ZipInfo):
-    def _encodeFilenameFlags(self):
-        return self.filename.encode(), self.flag_bits & ~0x800
 
 
 def zipped(folder, path, rename):

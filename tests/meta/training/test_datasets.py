@@ -8,14 +8,9 @@ from PIL import Image
 
 from dcn_meta.training import datasets
 from dcn_meta.training.recipes import resolve
-from support.images import noise, save
+from support.images import Unflagged, noise, save
 
 CPU = torch.device("cpu")
-
-
-class Unflagged(zipfile.ZipInfo):
-    def _encodeFilenameFlags(self):
-        return self.filename.encode(), self.flag_bits & ~0x800
 
 
 @pytest.fixture
