@@ -1,6 +1,6 @@
 // x [T, N, H, W, C], weight [T, kh, kw, O, C], bias [T, O] -> [T, N, H', W', O].
-// It is bilinear, so three contractions give every order. Each runs on `Direct` or on `Winograd`, which share an
-// interface, or on `Linear` if the filters are 1x1, or on `FewPixels` if they outweigh the images.
+// It is bilinear, so three contractions give every order. Each runs on `Linear` if the filters are 1x1, on `Winograd`
+// where that pays, on `FewPixels` if the filters outweigh the images, or else on `Direct`.
 #include "common/few_pixels.h"
 #include "common/linear.h"
 #include "common/winograd.h"
@@ -20,16 +20,15 @@ class Direct {
       : patches(images, y, x, channels, chunk_pixels), block(patches.max_pixels() * padded<S>(least(outputs, kPanel))) {
   }
 
-  void set_filters(const S* panel, Int) { filters = panel; }
-
-  void convolve(const S* source, S* output, Int pixel_step, Int width, Start<S> start, const Team& team) {
+  void convolve(const S* source, const S* panel, S* output, Int pixel_step, Int width, Start<S> start,
+                const Team& team) {
     patches.for_chunks(source, team, [&](const auto& chunk) {
-      multiply(chunk.pixels, width, output + patches.first_pixel(chunk) * pixel_step, pixel_step, start);
+      multiply(chunk.pixels, panel, width, output + patches.first_pixel(chunk) * pixel_step, pixel_step, start);
     });
   }
 
-  void multiply(Int pixels, Int width, S* output, Offsets targets, Start<S> start = {}) const {
-    gemm<S>({pixels, width, patches.depth(), patches.data(), patches.pixel_offsets(), patches.tap_offsets(), filters,
+  void multiply(Int pixels, const S* panel, Int width, S* output, Offsets targets, Start<S> start = {}) const {
+    gemm<S>({pixels, width, patches.depth(), patches.data(), patches.pixel_offsets(), patches.tap_offsets(), panel,
              padded<S>(width), output, targets, start});
   }
 
@@ -49,7 +48,6 @@ class Direct {
 
  private:
   Scratch<S> block;
-  const S* filters = nullptr;
 };
 
 // The input pixels first, first + stride, ... of one axis get their gradient from a convolution of the output's
@@ -104,11 +102,12 @@ class TaskConv2d {
   // Chunks small enough that every thread has some.
   Int chunk_pixels(const Team& all) const { return least(kChunkPixels, most(24, pixels() * T / all.size)); }
 
-  // Calls body(method) with the faster way to do a convolution.
+  // Calls body(winograd, t, team) for each task.
   template <class F>
-  void with_method(const Axis& down, const Axis& across, Int channels, Int outputs, const Team& all, F body) const {
-    if (Winograd<S>::pays(N, down, across, channels, outputs)) body(Winograd<S>(N, down, across, channels, outputs));
-    else body(Direct<S>(N, down, across, channels, outputs, chunk_pixels(all)));
+  void for_winograd(Winograd<S>&& winograd, const Team& all, F body) const {
+    const Int shared = T > all.size && T < 8 * all.size ? T % all.size : 0;  // or some threads would wait for these
+    all.for_tasks(T - shared, [&](Int t, const Team& team) { body(winograd, t, team); });
+    if (shared) all.for_tasks(shared, [&](Int t, const Team& team) { body(winograd, T - shared + t, team); });
   }
 
   // Calls body(t, team, first, width, panel) for each task and panel of output channels.
@@ -145,27 +144,22 @@ class TaskConv2d {
   }
 
   void forward(const Tensor& images, const Tensor& weight, const Tensor& bias, bool add, const Team& all) const {
-    if (has_few_pixels())
-      return for_few_pixels(all, [&](FewPixels<S>& method, Int t, const Team& team) {
-        const auto start = add ? Start<S>::adding(true) : Start<S>::by_column(at<S>(bias, t));
-        method.forward(at<S>(images, t), at<S>(weight, t), at<S>(call.output, t), start, team);
-      });
+    const auto start = [&](Int t, Int first = 0) {
+      return add ? Start<S>::adding(true) : Start<S>::by_column(at<S>(bias, t, first));
+    };
+    const auto convolve = [&](auto& method, Int t, const Team& team) {
+      method.forward(at<S>(images, t), at<S>(weight, t), at<S>(call.output, t), start(t), team);
+    };
     if (few_products()) return forward_by_dots(images, weight, bias, add, all);
-    if (is_linear())
-      return for_linear(all, [&](const Linear<S>& linear, Int t, const Team& team) {
-        const auto start = add ? Start<S>::adding(true) : Start<S>::by_column(at<S>(bias, t));
-        linear.forward(at<S>(images, t), at<S>(weight, t), at<S>(call.output, t), start, team);
-      });
-    with_method(y, x, C, O, all, [&](auto&& method) {
-      const S* packed = nullptr;  // filters that the tasks share are packed once
-      for_panels(taps * C, O, all, [&](Int t, const Team& team, Int first, Int width, S* panel) {
-        if (packed != at<S>(weight, t) || O > kPanel) {
-          pack_panel<S>(packed = at<S>(weight, t), taps, O, C, first, width, panel);
-          method.set_filters(panel, width);
-        }
-        const auto start = add ? Start<S>::adding(true) : Start<S>::by_column(at<S>(bias, t, first));
-        method.convolve(at<S>(images, t), at<S>(call.output, t, first), O, width, start, team);
-      });
+    if (is_linear()) return for_linear(all, convolve);
+    if (Winograd<S>::pays(N, y, x, C, O)) return for_winograd({N, y, x, C, O, Winograd<S>::kOutput}, all, convolve);
+    if (has_few_pixels()) return for_few_pixels(all, convolve);
+    Direct<S> direct(N, y, x, C, O, chunk_pixels(all));
+    const S* packed = nullptr;  // filters that the tasks share are packed once
+    for_panels(taps * C, O, all, [&](Int t, const Team& team, Int first, Int width, S* panel) {
+      if (packed != at<S>(weight, t) || O > kPanel)
+        pack_panel<S>(packed = at<S>(weight, t), taps, O, C, first, width, panel);
+      direct.convolve(at<S>(images, t), panel, at<S>(call.output, t, first), O, width, start(t, first), team);
     });
   }
 
@@ -198,29 +192,26 @@ class TaskConv2d {
   }
 
   void input_grad(const Tensor& weight, const Team& all) const {
-    if (has_few_pixels())
-      return for_few_pixels(all, [&](FewPixels<S>& method, Int t, const Team& team) {
-        method.input_grad(at<S>(call.grad, t), at<S>(weight, t), at<S>(call.input_grads[kX], t), team);
-      });
-    if (is_linear())
-      return for_linear(all, [&](const Linear<S>& linear, Int t, const Team& team) {
-        linear.input_grad(at<S>(call.grad, t), at<S>(weight, t), at<S>(call.input_grads[kX], t), team);
-      });
-    if (y.step > 1 || x.step > 1) {
+    const auto contract = [&](auto& method, Int t, const Team& team) {
+      method.input_grad(at<S>(call.grad, t), at<S>(weight, t), at<S>(call.input_grads[kX], t), team);
+    };
+    const bool is_strided = y.step > 1 || x.step > 1;
+    const Phase down(y, 0), across(x, 0);
+    if (is_linear()) return for_linear(all, contract);
+    if (!is_strided && Winograd<S>::pays(N, down.axis, across.axis, O, C))
+      return for_winograd({N, down.axis, across.axis, O, C, Winograd<S>::kInputGrad}, all, contract);
+    if (has_few_pixels()) return for_few_pixels(all, contract);
+    if (is_strided) {
       for (Int i = 0; i < least(y.step, y.size); ++i)
         for (Int j = 0; j < least(x.step, x.size); ++j) strided_input_grad(weight, Phase(y, i), Phase(x, j), all);
       return;
     }
-    const Phase down(y, 0), across(x, 0);
-    with_method(down.axis, across.axis, O, C, all, [&](auto&& method) {
-      const S* packed = nullptr;
-      for_panels(taps * O, C, all, [&](Int t, const Team& team, Int first, Int width, S* panel) {
-        if (packed != at<S>(weight, t) || C > kPanel) {
-          pack_reversed(packed = at<S>(weight, t), down, across, first, width, panel);
-          method.set_filters(panel, width);
-        }
-        method.convolve(at<S>(call.grad, t), at<S>(call.input_grads[kX], t, first), C, width, {}, team);
-      });
+    Direct<S> direct(N, down.axis, across.axis, O, C, chunk_pixels(all));
+    const S* packed = nullptr;
+    for_panels(taps * O, C, all, [&](Int t, const Team& team, Int first, Int width, S* panel) {
+      if (packed != at<S>(weight, t) || C > kPanel)
+        pack_reversed(packed = at<S>(weight, t), down, across, first, width, panel);
+      direct.convolve(at<S>(call.grad, t), panel, at<S>(call.input_grads[kX], t, first), C, width, {}, team);
     });
   }
 
@@ -233,10 +224,9 @@ class TaskConv2d {
     }
     for_panels(direct.patches.depth(), C, all, [&](Int t, const Team& team, Int first, Int width, S* panel) {
       pack_reversed(at<S>(weight, t), down, across, first, width, panel);
-      direct.set_filters(panel, width);
       direct.patches.for_chunks(at<S>(call.grad, t), team, [&](const auto& chunk) {
         const Int corner = (chunk.image * y.size + down.first + chunk.line * y.step) * x.size + across.first;
-        direct.multiply(chunk.pixels, width, at<S>(call.input_grads[kX], t, corner * C + first), targets.data());
+        direct.multiply(chunk.pixels, panel, width, at<S>(call.input_grads[kX], t, corner * C + first), targets.data());
       });
     });
   }
@@ -251,20 +241,18 @@ class TaskConv2d {
   }
 
   void weight_grad(const Tensor& images, const Team& all) const {
-    if (has_few_pixels())
-      return for_few_pixels(all, [&](FewPixels<S>& method, Int t, const Team& team) {
-        method.filter_grad(at<S>(images, t), at<S>(call.grad, t), at<S>(call.input_grads[kWeight], t), team);
-      });
+    const auto contract = [&](auto& method, Int t, const Team& team) {
+      method.filter_grad(at<S>(images, t), at<S>(call.grad, t), at<S>(call.input_grads[kWeight], t), team);
+    };
     if (is_linear() && (C >= kLanes<S> || O < kLanes<S>))  // or the inputs would fill the vectors badly
-      return for_linear(all, [&](const Linear<S>& linear, Int t, const Team& team) {
-        linear.weight_grad(at<S>(call.grad, t), at<S>(images, t), at<S>(call.input_grads[kWeight], t), team);
-      });
-    with_method(y, x, C, O, all, [&](auto&& method) {
-      for_panels(taps * C, O, all, [&](Int t, const Team& team, Int first, Int width, S* panel) {
-        method.filter_grad(at<S>(images, t), at<S>(call.grad, t, first), O, width, panel, team);
-        team.sum(panel, taps * C * padded<S>(width));
-        unpack_panel<S>(panel, taps, O, C, first, width, at<S>(call.input_grads[kWeight], t), team);
-      });
+      return for_linear(all, contract);
+    if (has_few_pixels()) return for_few_pixels(all, contract);
+    if (Winograd<S>::pays(N, y, x, C, O)) return for_winograd({N, y, x, C, O, Winograd<S>::kFilterGrad}, all, contract);
+    Direct<S> direct(N, y, x, C, O, chunk_pixels(all));
+    for_panels(taps * C, O, all, [&](Int t, const Team& team, Int first, Int width, S* panel) {
+      direct.filter_grad(at<S>(images, t), at<S>(call.grad, t, first), O, width, panel, team);
+      team.sum(panel, taps * C * padded<S>(width));
+      unpack_panel<S>(panel, taps, O, C, first, width, at<S>(call.input_grads[kWeight], t), team);
     });
   }
 

@@ -42,6 +42,10 @@ struct Product {
   bool cold = false;  // whether c is likely to be out of cache
 };
 
+// The columns that a product takes at a time.
+template <class S>
+constexpr Int kStrip = kRegisters / 8 * kLanes<S>;
+
 template <class S>
 void gemm(const Product<S>& product);
 

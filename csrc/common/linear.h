@@ -30,7 +30,7 @@ class Linear {
   }
 
   // With many rows, each member sums over its own, which the ops before left in its cache.
-  void weight_grad(const S* grad, const S* x, S* dweight, const Team& team) const {
+  void filter_grad(const S* x, const S* grad, S* dweight, const Team& team) const {
     if (!team.barriers || rows_ * (I_ + O_) < 2 * team.size * I_ * O_ || rows_ < team.size) {
       multiply(O_, I_, rows_, grad, 1, O_, dweight, {}, team, rows_of(x));
       return team.sum<S>(dweight, 0);  // another team of this region may be of a size that sums
@@ -45,7 +45,7 @@ class Linear {
 
  private:
   // A block of the right-hand side stays in L2, and a strip of that block in L1.
-  static constexpr Int kDepth = 128, kStrip = kRegisters / 8 * kLanes<S>, kWidth = 8 * kStrip, kRows = 96, kFewRows = 8;
+  static constexpr Int kDepth = 128, kWidth = 8 * kStrip<S>, kRows = 96, kFewRows = 8;
 
   auto rows_of(const S* matrix) const {
     return [=](Int k, Int depth, Int column, Int width, S* into, Int step) {
@@ -58,12 +58,12 @@ class Linear {
   template <class Pack>
   void multiply(Int rows, Int columns, Int depth, const S* a, Int a_row, Int a_depth, S* c, Start<S> start,
                 const Team& team, Pack pack) const {
-    const Int strips = ceil_div(columns, kStrip);
+    const Int strips = ceil_div(columns, kStrip<S>);
     const bool by_columns = rows < columns && (strips % team.size == 0 || strips >= 4 * team.size);
     const Range down = by_columns ? Range{0, rows} : team.share(rows),
                 across = by_columns ? team.share(strips) : Range{0, strips};
-    const Int last = least(across.end * kStrip, columns);
-    for (Int first = across.begin * kStrip; first < last && down.begin < down.end; first += kWidth)
+    const Int last = least(across.end * kStrip<S>, columns);
+    for (Int first = across.begin * kStrip<S>; first < last && down.begin < down.end; first += kWidth)
       for (Int k = 0; k < depth; k += kDepth) {
         const Int part = least(kDepth, depth - k), end = least(first + kWidth, last);
         for (Int row = down.begin; row < down.end; row += kRows) {
@@ -74,8 +74,8 @@ class Linear {
             copy_padded(left, a_depth, columns_.data(), left_step = kRows + kLanes<S>, part, count);
             left = columns_;
           }
-          for (Int column = first; column < end; column += kStrip) {
-            const Int width = least(kStrip, end - column), step = padded<S>(width);
+          for (Int column = first; column < end; column += kStrip<S>) {
+            const Int width = least(kStrip<S>, end - column), step = padded<S>(width);
             S* b = packed_ + (column - first) * part;
             if (row == down.begin) pack(k, part, column, width, b, step);
             const Start<S> from =

@@ -12,6 +12,8 @@ namespace dcn::DCN_ISA {
 
 struct Range {
   Int begin, end;
+
+  Int size() const { return end - begin; }
 };
 
 // A thread's way through the barriers of a parallel region. One that runs out of memory goes to one more barrier, and

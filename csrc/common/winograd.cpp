@@ -1,91 +1,64 @@
-// A filter and an output's gradient are polynomials, taken at the points 0, +-a, +-b and infinity.
 #include "winograd.h"
+
+#include "winograd_transforms.h"
 
 namespace dcn::DCN_ISA {
 namespace {
 
-// These points round several times less than the usual 1 and 2, and their powers are exact.
-constexpr double a = 0.625, b = 1.5, aa = a * a, bb = b * b;
-constexpr double kWeights[6] = {1 / (aa * bb),          0.5 / (aa * (aa - bb)), 0.5 / (aa * (aa - bb)),
-                                0.5 / (bb * (bb - aa)), 0.5 / (bb * (bb - aa)), 1};
+using namespace winograd;
 
-constexpr Int kChunkTiles = 24;
-
-// The values at the six points of a polynomial with kTerms coefficients.
-template <int kTerms>
-struct Evaluate {
-  static constexpr int kIn = kTerms, kOut = 6;
-
-  template <class V, class S = Lane<V>>
-  static DCN_INLINE void apply(const V (&c)[kIn], V (&out)[kOut]) {
-    const V even_a = c[0] + S(aa) * c[2], even_b = c[0] + S(bb) * c[2];
-    V odd_a = c[1], odd_b = c[1];
-    if constexpr (kTerms == 4) odd_a += S(aa) * c[3], odd_b += S(bb) * c[3];
-    out[0] = c[0], out[5] = c[kTerms - 1];
-    out[1] = even_a + S(a) * odd_a, out[2] = even_a - S(a) * odd_a;
-    out[3] = even_b + S(b) * odd_b, out[4] = even_b - S(b) * odd_b;
-  }
-};
-
-// The adjoint of Evaluate.
-template <int kTerms>
-struct Gather {
-  static constexpr int kIn = 6, kOut = kTerms;
-
-  template <class V, class S = Lane<V>>
-  static DCN_INLINE void apply(const V (&m)[kIn], V (&out)[kOut]) {
-    const V even_a = m[1] + m[2], odd_a = m[1] - m[2], even_b = m[3] + m[4], odd_b = m[3] - m[4];
-    out[0] = m[0] + even_a + even_b;
-    out[1] = S(a) * odd_a + S(b) * odd_b;
-    out[2] = S(aa) * even_a + S(bb) * even_b;
-    if constexpr (kTerms == 4) out[3] = S(aa * a) * odd_a + S(bb * b) * odd_b;
-    out[kTerms - 1] += m[5];
-  }
-};
-
-// The adjoint of Lagrange interpolation through the six points, but for the factors kWeights.
-struct Source {
-  static constexpr int kIn = 6, kOut = 6;
-
-  template <class V, class S = Lane<V>>
-  static DCN_INLINE void apply(const V (&d)[kIn], V (&out)[kOut]) {
-    const V even_a = d[4] - S(bb) * d[2], odd_a = d[3] - S(bb) * d[1];
-    const V even_b = d[4] - S(aa) * d[2], odd_b = d[3] - S(aa) * d[1];
-    out[0] = d[4] - S(aa + bb) * d[2] + S(aa * bb) * d[0];
-    out[1] = even_a + S(a) * odd_a, out[2] = even_a - S(a) * odd_a;
-    out[3] = even_b + S(b) * odd_b, out[4] = even_b - S(b) * odd_b;
-    out[5] = d[5] - S(aa + bb) * d[3] + S(aa * bb) * d[1];
-  }
-};
-
-// Applies a transform down the columns of read(i, j), then along the rows, and calls write(i, j, value).
-template <class Transform, class Read, class Write>
-DCN_INLINE void both_axes(Read read, Write write) {
-  using V = decltype(read(0, 0));
-  V half[Transform::kOut][Transform::kIn], in[Transform::kIn], out[Transform::kOut];
-  DCN_UNROLL
-  for (int j = 0; j < Transform::kIn; ++j) {
-    DCN_UNROLL
-    for (int i = 0; i < Transform::kIn; ++i) in[i] = read(i, j);
-    Transform::apply(in, out);
-    DCN_UNROLL
-    for (int i = 0; i < Transform::kOut; ++i) half[i][j] = out[i];
-  }
-  DCN_UNROLL
-  for (int i = 0; i < Transform::kOut; ++i) {
-    Transform::apply(half[i], out);
-    DCN_UNROLL
-    for (int j = 0; j < Transform::kOut; ++j) write(i, j, out[j]);
-  }
-}
+template <class S>
+constexpr Int kLine = 64 / sizeof(S);
 
 // A size plus a cache line, so that blocks of that size do not compete for the same cache sets.
 template <class S>
 Int skewed(Int size) {
-  return size + 64 / sizeof(S);
+  return size + kLine<S>;
 }
 
+// Whether a point is an axis's first, one in the middle, or its last.
+constexpr int kind(int point) { return (point > 0) + (point == 5); }
+
+// Where an axis's first tile starts. Starting outside the image spares that tile a point, if it adds no tile.
+Int lead(const Axis& axis) { return axis.count % 4 == 1 || axis.count % 4 == 2; }
+
+DCN_INLINE bool within(Int index, Int size) { return std::uint64_t(index) < std::uint64_t(size); }
+
+// Memory to bring into L2, a part before each point's product: nine matrices, each in four runs of `rows`.
+template <class S>
+struct Prefetch {
+  const S* tensor;
+  Int first, matrix_step, rows, row_step, columns;
+
+  static Prefetch span(const S* tensor, Range range) {
+    const Int part = least(ceil_div(range.size(), 36), 64 * kLine<S>);
+    return {tensor, range.begin, 4 * part, 1, part, part};
+  }
+
+  void before(Int point) const {
+    Int row = first + point / 4 * matrix_step + point % 4 * rows * row_step;
+    for (Int r = 0; r < rows; ++r, row += row_step)
+      for (Int i = row; i < row + columns; i += kLine<S>)  // as a number, since it may be past the tensor's end
+        __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(tensor) + i * sizeof(S)), 0, 2);
+  }
+};
+
 }  // namespace
+
+template <class S>
+struct Winograd<S>::Tile {
+  Int image, line, column;  // of its first output
+  Int slots[3][3];          // its row in the products, by the kinds of point
+
+  DCN_INLINE Int slot(int i, int j) const { return slots[kind(i)][kind(j)]; }
+};
+
+// A chunk of tiles and a block of the filters.
+template <class S>
+struct Winograd<S>::Step {
+  Range tiles, outputs, channels;
+  bool is_first, is_last;  // among this member's chunks
+};
 
 template <class S>
 bool Winograd<S>::pays(Int images, const Axis& y, const Axis& x, Int channels, Int outputs) {
@@ -96,133 +69,222 @@ bool Winograd<S>::pays(Int images, const Axis& y, const Axis& x, Int channels, I
   return channels * width * (40 * tiles + 450) + tiles * 400 * (vectors<S>(channels) + width) < direct;
 }
 
+// A block of transformed filters has to stay in L2, and the fewer tiles it serves, the more that matters. Their
+// gradient is read and written once for each chunk, so it takes longer chunks.
 template <class S>
-Winograd<S>::Winograd(Int images, const Axis& y, const Axis& x, Int channels, Int outputs)
-    : y_(y), x_(x), channels_(channels), source_step_(padded<S>(channels)), across_(ceil_div(x.count, 4)),
+Winograd<S>::Winograd(Int images, const Axis& y, const Axis& x, Int channels, Int outputs, Use use)
+    : y_(y), x_(x), use_(use), channels_(channels), outputs_(outputs), across_(ceil_div(x.count, 4)),
       per_image_(ceil_div(y.count, 4) * across_), tiles_(images * per_image_),
-      widest_(padded<S>(least(outputs, kPanel))), source_tile_(skewed<S>(36 * source_step_)),
-      output_tile_(skewed<S>(36 * widest_)), filter_plane_(skewed<S>(channels * widest_)),
-      sources_(least(tiles_, kChunkTiles) * source_tile_), outputs_(least(tiles_, kChunkTiles) * output_tile_),
-      filters_(36 * filter_plane_), discard_(widest_), zeros_(most(source_step_, widest_)) {}
+      chunk_(use == kFilterGrad ? (tiles_ <= 96 ? tiles_ : 48) : (tiles_ <= 64 ? tiles_ : 24)),
+      width_(least(padded<S>(outputs),
+                   use == kFilterGrad || chunk_ < tiles_ ? kPanel : least(kPanel, kStrip<S> * (tiles_ > 24 ? 2 : 1)))),
+      depth_(chunk_ < tiles_ ? padded<S>(channels) : least(padded<S>(channels), kPanel)),
+      source_point_(padded<S>(channels)), source_tile_(skewed<S>(36 * source_point_)),
+      result_tile_(skewed<S>(36 * width_)), filter_point_(skewed<S>(depth_ * width_)), sources_(chunk_ * source_tile_),
+      results_(chunk_ * result_tile_), filters_(36 * filter_point_),
+      zeros_(most(x.size * channels, x.count * outputs)) {}
 
-template <class S>
-typename Winograd<S>::Tile Winograd<S>::tile(Int index) const {
-  return {index / per_image_, index % per_image_ / across_ * 4, index % across_ * 4};
-}
-
-template <class S>
-Prefetch Winograd<S>::upcoming(const S* images, Int height, Int width, Int pixel_step, Int first) const {
-  const auto address = [&](const Tile& own, Int extra) {
-    const Int pixel = (own.image * height + least(own.line + extra, height)) * width;
-    return reinterpret_cast<std::uintptr_t>(images) + pixel * pixel_step * sizeof(S);
-  };
-  const std::uintptr_t begin = address(tile(first), 0), end = address(tile(first + least(tiles_, kChunkTiles) - 1), 5);
-  return {begin, least(ceil_div(end - begin, 36 * 64), 64)};
-}
-
-// Calls body(first tile, tiles) for this member's chunks of tiles, with their transformed patches in `sources_`.
+// Calls body(tile) for the tiles of a chunk. One that does not need a point has the slot of the next that does.
 template <class S>
 template <class F>
-void Winograd<S>::for_chunks(const S* source, const Team& team, F body) {
-  const Range mine = team.share(tiles_);
-  const Int channels = channels_, distance = source_step_;
-  for (Int first = mine.begin; first < mine.end; first += kChunkTiles) {
-    const Int count = least(kChunkTiles, mine.end - first);
-    for (Int k = 0; k < count; ++k) {
-      const Tile own = tile(first + k);
-      const S* pixels[6][6];
-      for (Int i = 0, line = own.line + y_.origin; i < 6; ++i, ++line)
-        for (Int j = 0, column = own.column + x_.origin; j < 6; ++j, ++column) {
-          const bool inside = line >= 0 && line < y_.size && column >= 0 && column < x_.size;
-          pixels[i][j] = inside ? source + ((own.image * y_.size + line) * x_.size + column) * channels : zeros_.data();
-        }
-      S* into = sources_ + k * source_tile_;
-      for (Int c = 0; c < channels; c += kLanes<S>)
-        both_axes<Source>([&](int i, int j) DCN_LAMBDA { return load(pixels[i][j] + c, channels - c); },
-                          [&](int i, int j, Vec<S> v) DCN_LAMBDA { store(into + (6 * i + j) * distance + c, v); });
-    }
-    body(first, count);
+DCN_INLINE void Winograd<S>::for_tiles(Range chunk, F body) {
+  const Int top = -lead(y_), left = -lead(x_);
+  Tile tile{chunk.begin / per_image_, top + chunk.begin % per_image_ / across_ * 4, left + chunk.begin % across_ * 4};
+  for (Int index = chunk.begin; index < chunk.end; ++index) {
+    body(tile);
+    const bool down[3] = {tile.line >= 0, true, tile.line + 3 < y_.count};
+    const bool across[3] = {tile.column >= 0, true, tile.column + 3 < x_.count};
+    for (int i = 0; i < 3; ++i)
+      for (int j = 0; j < 3; ++j) tile.slots[i][j] += down[i] & across[j];
+    if ((tile.column += 4) < x_.count) continue;
+    tile.column = left;
+    if ((tile.line += 4) >= y_.count) tile.line = top, ++tile.image;
+  }
+  std::memcpy(counts_, tile.slots, sizeof counts_);
+}
+
+template <class S>
+Int Winograd<S>::rows(Int point) const {
+  return counts_[kind(point / 6)][kind(point % 6)];
+}
+
+template <class S>
+void Winograd<S>::transform_sources(const S* source, Range chunk) {
+  const Int channels = channels_, width = x_.size, tile_step = source_tile_, point_step = source_point_;
+  S* const into = sources_;
+  for_tiles(chunk, [&](const Tile& tile) DCN_LAMBDA {
+    const S* lines[6];
+    for (Int i = 0, line = tile.line + y_.origin; i < 6; ++i, ++line)
+      lines[i] = within(line, y_.size) ? source + (tile.image * y_.size + line) * width * channels : zeros_.data();
+    const Int left = tile.column + x_.origin;
+    both_axes<Source>(
+        channels,
+        [&](int i, int j, Int c, Int lanes) DCN_LAMBDA { return load(lines[i] + ((left + j) * channels + c), lanes); },
+        [&](int i, int j, Int c, Int lanes, Vec<S> v)
+            DCN_LAMBDA { store(into + tile.slot(i, j) * tile_step + (6 * i + j) * point_step + c, v); },
+        [&](int j) DCN_LAMBDA { return within(left + j, width); });
+  });
+}
+
+template <class S>
+void Winograd<S>::transform_grads(const S* grad, const Step& step) {
+  const Int outputs = outputs_, width = x_.count, tile_step = result_tile_, point_step = width_;
+  S* const into = results_;
+  for_tiles(step.tiles, [&](const Tile& tile) DCN_LAMBDA {
+    const S* lines[4];
+    for (Int i = 0, line = tile.line; i < 4; ++i, ++line)
+      lines[i] = within(line, y_.count) ? grad + (tile.image * y_.count + line) * width * outputs + step.outputs.begin
+                                        : zeros_.data();
+    both_axes<Evaluate<4>>(
+        step.outputs.size(),
+        [&](int i, int j, Int o, Int lanes)
+            DCN_LAMBDA { return load(lines[i] + ((tile.column + j) * outputs + o), lanes); },
+        [&](int i, int j, Int o, Int lanes, Vec<S> v)
+            DCN_LAMBDA { store(into + tile.slot(i, j) * tile_step + (6 * i + j) * point_step + o, v); },
+        [&](int j) DCN_LAMBDA { return within(tile.column + j, width); });
+  });
+}
+
+template <class S>
+void Winograd<S>::gather_outputs(S* output, const Step& step, Start<S> start) {
+  const Int outputs = outputs_, height = y_.count, width = x_.count, tile_step = result_tile_, point_step = width_;
+  const S* const from = results_;
+  const S* const bias = start.bias ? start.bias + step.outputs.begin : zeros_.data();
+  const bool add = start.kind == Start<S>::kOutput;
+  for_tiles(step.tiles, [&](const Tile& tile) DCN_LAMBDA {
+    const Int corner = ((tile.image * height + tile.line) * width + tile.column) * outputs + step.outputs.begin;
+    both_axes<Gather<4>>(
+        step.outputs.size(),
+        [&](int i, int j, Int o, Int lanes)
+            DCN_LAMBDA { return load(from + tile.slot(i, j) * tile_step + (6 * i + j) * point_step + o); },
+        [&](int i, int j, Int o, Int lanes, Vec<S> v) DCN_LAMBDA {
+          if (!within(tile.column + j, width)) return;
+          S* pixel = output + (corner + (i * width + j) * outputs + o);
+          store(pixel, v + (add ? load(pixel, lanes) : load(bias + o, lanes)), lanes);
+        },
+        kAll, [&](int i) DCN_LAMBDA { return within(tile.line + i, height); });
+  });
+}
+
+template <class S>
+void Winograd<S>::transform_filters(const S* filters, const Step& step) {
+  const Int depth = step.channels.size(), width = step.outputs.size(), tap_step = channels_ * outputs_;
+  const Int pitch = padded<S>(width), point_step = filter_point_,
+            most_rows = pitch > 2 * kLine<S> ? kLanes<S> : kLine<S>;
+  alignas(64) S taps[9][most(kLanes<S> * kPanel, 2 * kLine<S> * kLine<S>) + kLine<S>];  // a few channels by the outputs
+  for (Int c = 0; c < depth; c += most_rows) {
+    const Int rows = least(most_rows, depth - c);
+    for (Int tap = 0; tap < 9; ++tap)
+      if (use_ == kInputGrad)
+        copy_padded(filters + tap * tap_step + c * outputs_, outputs_, taps[8 - tap], pitch, rows, width);
+      else transpose(filters + tap * tap_step + c, channels_, taps[tap], pitch, width, rows, true);
+    S* const into = filters_ + c * pitch;
+    both_axes<Evaluate<3>>(
+        rows * pitch, [&](int i, int j, Int k, Int) DCN_LAMBDA { return load(taps[3 * i + j] + k); },
+        [&](int i, int j, Int k, Int, Vec<S> v)
+            DCN_LAMBDA { store(into + (6 * i + j) * point_step + k, v * (S(kWeights[i]) * S(kWeights[j]))); });
   }
 }
 
 template <class S>
-template <class T>
-void Winograd<S>::locate_outputs(const Tile& own, T* pixels, Int pixel_step, T* outside, T* (&into)[4][4]) const {
-  for (Int i = 0, line = own.line; i < 4; ++i, ++line)
-    for (Int j = 0, column = own.column; j < 4; ++j, ++column) {
-      const bool inside = line < y_.count && column < x_.count;
-      into[i][j] = inside ? pixels + ((own.image * y_.count + line) * x_.count + column) * pixel_step : outside;
-    }
-}
-
-template <class S>
-void Winograd<S>::set_filters(const S* panel, Int width) {
-  const Int size = channels_ * padded<S>(width), distance = filter_plane_;
-  S* into = filters_;
-  for (Int k = 0; k < size; k += kLanes<S>)
-    both_axes<Evaluate<3>>([&](int i, int j) DCN_LAMBDA { return load(panel + (3 * i + j) * size + k); },
-                           [&](int i, int j, Vec<S> v) DCN_LAMBDA {
-                             store(into + (6 * i + j) * distance + k, v * S(kWeights[i] * kWeights[j]));
-                           });
-}
-
-template <class S>
-void Winograd<S>::convolve(const S* source, S* output, Int pixel_step, Int width, Start<S> start, const Team& team) {
-  const Int step = padded<S>(width), distance = step;
-  const bool add = start.kind == Start<S>::kOutput;
-  clear<S>(discard_, step);
-  for_chunks(source, team, [&](Int first, Int count) {
-    Prefetch next_source = upcoming(source, y_.size, x_.size, channels_, first + count);
-    Prefetch own_output = upcoming(output, y_.count, x_.count, pixel_step, first);
-    for (Int p = 0; p < 36; ++p) {
-      next_source.advance(), own_output.advance();
-      gemm<S>({count, step, channels_, sources_ + p * source_step_, source_tile_, 1, filters_ + p * filter_plane_, step,
-               outputs_ + p * distance, output_tile_});
-    }
-    for (Int k = 0; k < count; ++k) {
-      S* pixels[4][4];
-      locate_outputs<S>(tile(first + k), output, pixel_step, discard_, pixels);
-      const S* from = outputs_ + k * output_tile_;
-      for (Int o = 0; o < width; o += kLanes<S>) {
-        const Vec<S> bias = start.bias ? load(start.bias + o, width - o) : Vec<S>{};
-        both_axes<Gather<4>>([&](int i, int j) DCN_LAMBDA { return load(from + (6 * i + j) * distance + o); },
-                             [&](int i, int j, Vec<S> v) DCN_LAMBDA {
-                               store(pixels[i][j] + o, v + (add ? load(pixels[i][j] + o, width - o) : bias), width - o);
-                             });
-      }
-    }
-  });
-}
-
-template <class S>
-void Winograd<S>::filter_grad(const S* source, const S* grad, Int pixel_step, Int width, S* panel, const Team& team) {
-  const Int step = padded<S>(width), size = channels_ * step, distance = step;
-  bool started = false;
-  for_chunks(source, team, [&](Int first, Int count) {
-    for (Int k = 0; k < count; ++k) {
-      const S* pixels[4][4];
-      locate_outputs<const S>(tile(first + k), grad, pixel_step, zeros_, pixels);
-      S* into = outputs_ + k * output_tile_;
-      for (Int o = 0; o < width; o += kLanes<S>)
-        both_axes<Evaluate<4>>([&](int i, int j) DCN_LAMBDA { return load(pixels[i][j] + o, width - o); },
-                               [&](int i, int j, Vec<S> v) DCN_LAMBDA { store(into + (6 * i + j) * distance + o, v); });
-    }
-    Prefetch next_source = upcoming(source, y_.size, x_.size, channels_, first + count);
-    Prefetch next_grad = upcoming(grad, y_.count, x_.count, pixel_step, first + count);
-    for (Int p = 0; p < 36; ++p) {
-      next_source.advance(), next_grad.advance();
-      gemm<S>({channels_, step, count, sources_ + p * source_step_, 1, source_tile_, outputs_ + p * distance,
-               output_tile_, filters_ + p * filter_plane_, step, Start<S>::adding(started)});
-    }
-    started = true;
-  });
-  if (!started) return clear(panel, 9 * size);
+void Winograd<S>::gather_filters(S* filters, const Step& step) const {
+  const Int tap_step = channels_ * outputs_, point_step = filter_point_;
   const S* from = filters_;
-  const Int apart = filter_plane_;
-  for (Int k = 0; k < size; k += kLanes<S>)
-    both_axes<Gather<3>>([&](int i, int j)
-                             DCN_LAMBDA { return load(from + (6 * i + j) * apart + k) * S(kWeights[i] * kWeights[j]); },
-                         [&](int i, int j, Vec<S> v) DCN_LAMBDA { store(panel + (3 * i + j) * size + k, v); });
+  for (Int o = step.outputs.begin; o < step.outputs.end; ++o, from += depth_) {
+    S* into = filters + o * channels_ + step.channels.begin;
+    both_axes<Gather<3>>(
+        step.channels.size(),
+        [&](int i, int j, Int c, Int lanes)
+            DCN_LAMBDA { return load(from + (6 * i + j) * point_step + c) * (S(kWeights[i]) * S(kWeights[j])); },
+        [&](int i, int j, Int c, Int lanes, Vec<S> v)
+            DCN_LAMBDA { store(into + (3 * i + j) * tap_step + c, v, lanes); });
+  }
+}
+
+// Calls body(step) for this member's share of the work, with the chunk's sources transformed.
+// Many tiles pass in chunks by a block with all the channels. Few stay as one chunk, and small blocks pass by them.
+template <class S>
+template <class F>
+void Winograd<S>::for_steps(const S* source, const Team& team, F body) {
+  Range tiles{0, tiles_}, outputs{0, outputs_};
+  const Range own = team.share(vectors<S>(outputs_));
+  if (shares_outputs()) outputs = {own.begin * kLanes<S>, least(own.end * kLanes<S>, outputs_)};
+  else tiles = team.share(tiles_);
+  for (Int o = outputs.begin; o < outputs.end; o += width_)
+    for (Int first = tiles.begin; first < tiles.end; first += chunk_) {
+      const Range chunk{first, least(first + chunk_, tiles.end)};
+      if (o == outputs.begin || tiles.size() > chunk_) transform_sources(source, chunk);
+      for (Int c = 0; c < channels_; c += depth_)
+        body(Step{chunk,
+                  {o, least(o + width_, outputs.end)},
+                  {c, least(c + depth_, channels_)},
+                  first == tiles.begin,
+                  chunk.end == tiles.end});
+    }
+}
+
+// The elements of some images that lie under a chunk from tile `first` on. After the last image comes the next task,
+// as a rule.
+template <class S>
+Range Winograd<S>::under(Int first, Int height, Int line_size) const {
+  const auto offset = [&](Int tile, Int lines) {
+    return (tile / per_image_ * height + least(tile % per_image_ / across_ * 4 + lines, height)) * line_size;
+  };
+  return {offset(first, 0), offset(first + chunk_ - 1, 5)};
+}
+
+template <class S>
+void Winograd<S>::forward(const S* source, const S* filters, S* output, Start<S> start, const Team& team) {
+  const bool reversed = use_ == kInputGrad;
+  const auto corner = [&](Int o, Int c) { return reversed ? c * outputs_ + o : o * channels_ + c; };
+  for_steps(source, team, [&](const Step& step) {
+    const Int o = step.outputs.begin, c = step.channels.begin, width = padded<S>(step.outputs.size());
+    const bool is_whole = step.channels.end == channels_;
+    if (transformed_ != filters + corner(o, c)) transform_filters(transformed_ = filters + corner(o, c), step);
+    Prefetch<S> reads{filters,
+                      is_whole ? corner(step.outputs.end, 0) : corner(o, step.channels.end),
+                      channels_ * outputs_,
+                      (reversed ? depth_ : width_) / 4,
+                      reversed ? outputs_ : channels_,
+                      reversed ? width_ : depth_},
+        writes{};
+    if (chunk_ < tiles_) {
+      reads = Prefetch<S>::span(source, under(step.tiles.end, y_.size, x_.size * channels_));
+      writes = Prefetch<S>::span(output, under(step.tiles.begin, y_.count, x_.count * outputs_));
+    }
+    for (Int p = 0; p < 36; ++p) {
+      reads.before(p), writes.before(p);
+      gemm<S>({rows(p), width, step.channels.size(), sources_ + p * source_point_ + c, source_tile_, 1,
+               filters_ + p * filter_point_, width, results_ + p * width_, result_tile_, Start<S>::adding(c)});
+    }
+    if (is_whole) gather_outputs(output, step, start);
+  });
+}
+
+template <class S>
+void Winograd<S>::filter_grad(const S* source, const S* grad, S* filters, const Team& team) {
+  const Int summed = shares_outputs() ? 0 : 9 * outputs_ * channels_;
+  const Scratch<S> part(team.leads() ? 0 : summed);
+  S* const own = part.size() ? part.data() : filters;
+  if (!team.share(tiles_).size()) clear(own, summed);
+  for_steps(source, team, [&](const Step& step) {
+    const Int c = step.channels.begin;
+    if (c == 0) transform_grads(grad, step);
+    Prefetch<S> first{own, step.outputs.begin * channels_ + c, channels_ * outputs_, width_ / 4, channels_, depth_},
+        second{};
+    if (chunk_ < tiles_) {
+      first = Prefetch<S>::span(source, under(step.tiles.end, y_.size, x_.size * channels_));
+      second = Prefetch<S>::span(grad, under(step.tiles.end, y_.count, x_.count * outputs_));
+    }
+    for (Int p = 0; p < 36; ++p) {
+      first.before(p), second.before(p);
+      gemm<S>({step.outputs.size(), padded<S>(step.channels.size()), rows(p), results_ + p * width_, 1, result_tile_,
+               sources_ + p * source_point_ + c, source_tile_, filters_ + p * filter_point_, depth_,
+               Start<S>::adding(!step.is_first)});
+    }
+    if (step.is_last) gather_filters(own, step);
+  });
+  if (summed) team.sum(own, summed);
 }
 
 template class Winograd<float>;

@@ -1,59 +1,61 @@
 // 3x3 convolutions of stride 1 by Winograd's F(4x4, 3x3): 36 multiplications for 16 outputs, where the direct sum has
-// 144.
+// 144. Each of a tile's 36 points is one matrix product, over a chunk of tiles and a block of the filters.
 #pragma once
 
 #include "patches.h"
 
 namespace dcn::DCN_ISA {
 
-// Brings memory into L2 a few cache lines at a time, while the products keep the processor busy.
-struct Prefetch {
-  std::uintptr_t address;
-  Int lines;
-
-  void advance() {
-    for (Int i = 0; i < lines; ++i, address += 64) __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-  }
-};
-
-// Filters come as panels, `[9 * C, padded(width)]`. In `output` and `grad`, pixels are `pixel_step` apart.
 template <class S>
 class Winograd {
  public:
   // Whether it applies, and saves more than its transforms cost.
   static bool pays(Int images, const Axis& y, const Axis& x, Int channels, Int outputs);
 
-  Winograd(Int images, const Axis& y, const Axis& x, Int channels, Int outputs);
+  // The filters are [9, outputs, channels]. For an input gradient, they are those of the convolution whose adjoint this
+  // is: [9, channels, outputs], with the taps reversed.
+  enum Use { kOutput, kInputGrad, kFilterGrad };
 
-  void set_filters(const S* panel, Int width);
+  Winograd(Int images, const Axis& y, const Axis& x, Int channels, Int outputs, Use use);
 
-  // Writes this member's share of the output. `start` is zero, the output or a bias by column.
-  void convolve(const S* source, S* output, Int pixel_step, Int width, Start<S> start, const Team& team);
+  // `start` is zero, the output or a bias by column.
+  void forward(const S* source, const S* filters, S* output, Start<S> start, const Team& team);
 
-  // Sets `panel` to this member's part of the filters' gradient.
-  void filter_grad(const S* source, const S* grad, Int pixel_step, Int width, S* panel, const Team& team);
+  void input_grad(const S* grad, const S* filters, S* dx, const Team& team) { forward(grad, filters, dx, {}, team); }
+
+  void filter_grad(const S* source, const S* grad, S* filters, const Team& team);
 
  private:
-  struct Tile {
-    Int image, line, column;
-  };
+  struct Tile;
+  struct Step;
 
   template <class F>
-  void for_chunks(const S* source, const Team& team, F body);
-  template <class T>
-  void locate_outputs(const Tile& tile, T* pixels, Int pixel_step, T* outside, T* (&into)[4][4]) const;
-  Tile tile(Int index) const;
-  // The lines of `images` under the chunk from tile `first` on, in 36 parts. Past the end lies the next task, as a
-  // rule.
-  Prefetch upcoming(const S* images, Int height, Int width, Int pixel_step, Int first) const;
+  void for_tiles(Range chunk, F body);
+  template <class F>
+  void for_steps(const S* source, const Team& team, F body);
+
+  void transform_sources(const S* source, Range chunk);
+  void transform_grads(const S* grad, const Step& step);
+  void transform_filters(const S* filters, const Step& step);
+  void gather_outputs(S* output, const Step& step, Start<S> start);
+  void gather_filters(S* filters, const Step& step) const;
+
+  // How many of the chunk's tiles need a point.
+  Int rows(Int point) const;
+  Range under(Int first, Int height, Int line_size) const;
+  // Members that share the outputs all transform the same sources; those that share the tiles, the same filters.
+  bool shares_outputs() const { return tiles_ < outputs_; }
 
   const Axis y_, x_;
-  const Int channels_, source_step_, across_, per_image_, tiles_, widest_;
-  const Int source_tile_, output_tile_, filter_plane_;
-  Scratch<S> sources_, outputs_;  // [tiles, 36, channels]
-  Scratch<S> filters_;            // [36, channels, width]
-  Scratch<S> discard_;
-  Zeros<S> zeros_;
+  const Use use_;
+  const Int channels_, outputs_, across_, per_image_, tiles_;
+  const Int chunk_, width_, depth_;  // the tiles, outputs and channels of a step
+  const Int source_point_, source_tile_, result_tile_, filter_point_;
+  Scratch<S> sources_, results_;    // [tiles, 36, channels or outputs]
+  Scratch<S> filters_;              // [36, channels, outputs], or their gradient [36, outputs, channels]
+  Zeros<S> zeros_;                  // a line outside the image
+  Int counts_[3][3];                // `rows`, by the kinds of point
+  const S* transformed_ = nullptr;  // the corner of the block in `filters_`, which the next task may share
 };
 
 }  // namespace dcn::DCN_ISA

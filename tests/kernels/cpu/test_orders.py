@@ -151,6 +151,32 @@ def test_any_division_of_the_work_is_right_and_repeatable(name):
         assert all(map(torch.equal, first, second))
 
 
+@pytest.mark.parametrize(
+    ("images", "outputs"),
+    [
+        # Every remainder by a tile's side, down and across.
+        *(((4, 41, 12 + extra, 11 - extra), 35) for extra in range(4)),
+        # Few tiles by several blocks of filters, and several chunks of tiles by several panels.
+        ((4, 131, 7, 8), 75),
+        ((11, 70, 7, 7), 67),
+        ((9, 37, 14, 15), 150),
+        ((40, 67, 3, 10), 69),
+    ],
+)
+@pytest.mark.parametrize("shared", [False, True])
+def test_winograd_on_ragged_tiles_and_blocks(images, outputs, shared):
+    torch.manual_seed(0)
+    filters = torch.randn(1 if shared else 3, outputs, images[1], 3, 3, dtype=torch.float64)
+    case = Case(
+        lambda x, w: dk.task_conv2d(x, w.expand(3, -1, -1, -1, -1), padding=1),
+        [torch.randn(3, *images, dtype=torch.float64), filters],
+    )
+    expected = three_orders(case, "reference")
+    with threads(2):
+        assert_agree(three_orders(case, "cpu"), expected, TOLERANCE[torch.float64])
+        assert_agree(three_orders(case, "cpu", torch.float32), expected, 1e-5)
+
+
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("window", [(3, 1, 1, 1), ((2, 3), (2, 1), (0, 2), (1, 2)), (1, 1, 0, 1)])
 def test_patch_moments(window, dtype):
