@@ -165,8 +165,8 @@ class TaskConv2d {
 
   // Whether it is a linear map with so few rows or outputs that packing its weights would take longer than using them.
   bool few_products() const {
-    const double dots = 1.0 * pixels() * O * (vectors<S>(C) + 10);
-    return is_linear() && dots < (pixels() + 10.0) * C * vectors<S>(O) + 300;
+    const double dots = 3.0 * pixels() * O * (vectors<S>(C) + 2);
+    return is_linear() && dots < (most(pixels(), 4) + 4.0) * C * vectors<S>(O) + 500;
   }
 
   void forward_by_dots(const Tensor& images, const Tensor& weight, const Tensor& bias, bool add,

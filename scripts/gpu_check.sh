@@ -22,9 +22,10 @@ names=() processes=() failed=() skipped=()
 say() { echo "$*" | tee -a "$out/summary.txt"; }
 
 # start NAME COMMAND...: runs it in the background, for what is left of the step's time, with NAME.txt as its log.
+# An interrupt lets pytest list what has failed so far.
 start() {
     local left=$((deadline - SECONDS))
-    timeout --kill-after=5 "$((left > 0 ? left : 1))" "${@:2}" > "$out/$1.txt" 2>&1 &
+    timeout --signal=INT --kill-after=15 "$((left > 0 ? left : 1))" "${@:2}" > "$out/$1.txt" 2>&1 &
     names+=("$1") processes+=($!)
 }
 

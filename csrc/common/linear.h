@@ -21,8 +21,9 @@ class Linear {
   }
 
   void input_grad(const S* grad, const S* weight, S* dx, const Team& team) const {
-    if (rows_ > kFewRows || I_ % kLanes<S>) return multiply(rows_, I_, O_, grad, O_, 1, dx, {}, team, rows_of(weight));
-    const Range mine = team.share(I_ / kLanes<S>);  // a copy of the weights would be read only once
+    if ((rows_ > kFewRows && (I_ * O_ > kSmall || team.size > 1)) || I_ % kLanes<S>)
+      return multiply(rows_, I_, O_, grad, O_, 1, dx, {}, team, rows_of(weight));
+    const Range mine = team.share(I_ / kLanes<S>);  // a copy of the weights would gain nothing
     const Int first = mine.begin * kLanes<S>, width = (mine.end - mine.begin) * kLanes<S>;
     for (Int k = 0; k < O_; k += kDepth / 4)
       gemm<S>({rows_, width, least(kDepth / 4, O_ - k), grad + k, O_, 1, weight + k * I_ + first, I_, dx + first, I_,
@@ -31,6 +32,8 @@ class Linear {
 
   // With many rows, each member sums over its own, which the ops before left in its cache.
   void filter_grad(const S* x, const S* grad, S* dweight, const Team& team) const {
+    if (!team.barriers && rows_ * I_ <= kSmall && O_ <= kRows && I_ % kLanes<S> == 0)
+      return gemm<S>({O_, I_, rows_, grad, 1, O_, x, I_, dweight, I_});
     if (!team.barriers || rows_ * (I_ + O_) < 2 * team.size * I_ * O_ || rows_ < team.size) {
       multiply(O_, I_, rows_, grad, 1, O_, dweight, {}, team, rows_of(x));
       return team.sum<S>(dweight, 0);  // another team of this region may be of a size that sums
@@ -46,6 +49,7 @@ class Linear {
  private:
   // A block of the right-hand side stays in L2, and a strip of that block in L1.
   static constexpr Int kDepth = 128, kWidth = 8 * kStrip<S>, kRows = 96, kFewRows = 8;
+  static constexpr Int kSmall = 2048;  // the elements of a right-hand side that stays in L1 as it lies
 
   auto rows_of(const S* matrix) const {
     return [=](Int k, Int depth, Int column, Int width, S* into, Int step) {

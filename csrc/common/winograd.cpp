@@ -16,6 +16,16 @@ Int skewed(Int size) {
   return size + kLine<S>;
 }
 
+constexpr Int kChunk = 24, kMostResident = 64;  // tiles
+
+Int chunk_size(Int tiles, Int usual, Int longest) { return tiles <= longest ? tiles : usual; }
+
+// The outputs of a block of transformed filters. The fewer tiles it serves, the more it matters that it stays in L2.
+template <class S>
+Int block_width(Int tiles) {
+  return tiles > kMostResident ? kPanel : least(kPanel, (tiles > kChunk ? 2 : 1) * kStrip<S>);
+}
+
 // Whether a point is an axis's first, one in the middle, or its last.
 constexpr int kind(int point) { return (point > 0) + (point == 5); }
 
@@ -69,15 +79,14 @@ bool Winograd<S>::pays(Int images, const Axis& y, const Axis& x, Int channels, I
   return channels * width * (40 * tiles + 450) + tiles * 400 * (vectors<S>(channels) + width) < direct;
 }
 
-// A block of transformed filters has to stay in L2, and the fewer tiles it serves, the more that matters. Their
-// gradient is read and written once for each chunk, so it takes longer chunks.
+// The filters' gradient is read and written once for each chunk, so it takes longer chunks.
 template <class S>
 Winograd<S>::Winograd(Int images, const Axis& y, const Axis& x, Int channels, Int outputs, Use use)
     : y_(y), x_(x), use_(use), channels_(channels), outputs_(outputs), across_(ceil_div(x.count, 4)),
       per_image_(ceil_div(y.count, 4) * across_), tiles_(images * per_image_),
-      chunk_(use == kFilterGrad ? (tiles_ <= 96 ? tiles_ : 48) : (tiles_ <= 64 ? tiles_ : 24)),
-      width_(least(padded<S>(outputs),
-                   use == kFilterGrad || chunk_ < tiles_ ? kPanel : least(kPanel, kStrip<S> * (tiles_ > 24 ? 2 : 1)))),
+      chunk_(use == kFilterGrad ? chunk_size(tiles_, 2 * kChunk, 4 * kChunk)
+                                : chunk_size(tiles_, kChunk, kMostResident)),
+      width_(least(padded<S>(outputs), use == kFilterGrad ? kPanel : block_width<S>(tiles_))),
       depth_(chunk_ < tiles_ ? padded<S>(channels) : least(padded<S>(channels), kPanel)),
       source_point_(padded<S>(channels)), source_tile_(skewed<S>(36 * source_point_)),
       result_tile_(skewed<S>(36 * width_)), filter_point_(skewed<S>(depth_ * width_)), sources_(chunk_ * source_tile_),
@@ -169,6 +178,8 @@ void Winograd<S>::gather_outputs(S* output, const Step& step, Start<S> start) {
 template <class S>
 void Winograd<S>::transform_filters(const S* filters, const Step& step) {
   const Int depth = step.channels.size(), width = step.outputs.size(), tap_step = channels_ * outputs_;
+  if (transformed_.corner == filters && transformed_.depth == depth && transformed_.width == width) return;
+  transformed_ = {filters, depth, width};
   const Int pitch = padded<S>(width), point_step = filter_point_,
             most_rows = pitch > 2 * kLine<S> ? kLanes<S> : kLine<S>;
   alignas(64) S taps[9][most(kLanes<S> * kPanel, 2 * kLine<S> * kLine<S>) + kLine<S>];  // a few channels by the outputs
@@ -240,7 +251,7 @@ void Winograd<S>::forward(const S* source, const S* filters, S* output, Start<S>
   for_steps(source, team, [&](const Step& step) {
     const Int o = step.outputs.begin, c = step.channels.begin, width = padded<S>(step.outputs.size());
     const bool is_whole = step.channels.end == channels_;
-    if (transformed_ != filters + corner(o, c)) transform_filters(transformed_ = filters + corner(o, c), step);
+    transform_filters(filters + corner(o, c), step);
     Prefetch<S> reads{filters,
                       is_whole ? corner(step.outputs.end, 0) : corner(o, step.channels.end),
                       channels_ * outputs_,

@@ -51,11 +51,14 @@ class Winograd {
   const Int channels_, outputs_, across_, per_image_, tiles_;
   const Int chunk_, width_, depth_;  // the tiles, outputs and channels of a step
   const Int source_point_, source_tile_, result_tile_, filter_point_;
-  Scratch<S> sources_, results_;    // [tiles, 36, channels or outputs]
-  Scratch<S> filters_;              // [36, channels, outputs], or their gradient [36, outputs, channels]
-  Zeros<S> zeros_;                  // a line outside the image
-  Int counts_[3][3];                // `rows`, by the kinds of point
-  const S* transformed_ = nullptr;  // the corner of the block in `filters_`, which the next task may share
+  Scratch<S> sources_, results_;  // [tiles, 36, channels or outputs]
+  Scratch<S> filters_;            // [36, channels, outputs], or their gradient [36, outputs, channels]
+  Zeros<S> zeros_;                // a line outside the image
+  Int counts_[3][3];              // `rows`, by the kinds of point
+  struct {
+    const S* corner;
+    Int depth, width;
+  } transformed_{};  // the block in `filters_`, which the next chunk or task may share
 };
 
 }  // namespace dcn::DCN_ISA

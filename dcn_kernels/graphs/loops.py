@@ -47,6 +47,18 @@ def _cat(out: View, parts: list[View], dim: int = 0) -> list[Assignment]:
     return [(_part(out, dim, start, x.shape[dim]), COPY, x) for x, start in zip(parts, starts, strict=False)]
 
 
+def _select(x: View, axis: int, index: int) -> View:
+    shape, strides = list(x.shape), list(x.strides)
+    offset = x.offset + index % shape.pop(axis) * strides.pop(axis)
+    return replace(x, offset=offset, shape=tuple(shape), strides=tuple(strides))
+
+
+def _power(out: View, base: Any, exponent: Any) -> list[Assignment]:
+    if not isinstance(base, View) or exponent not in (1, 2):
+        return []
+    return [(out, COPY, base) if exponent == 1 else (out, MULTIPLY, base, base)]
+
+
 def _slice_backward(out: View, grad: View, _: Any, dim: int, start: int, end: int, step: int) -> list[Assignment]:
     first = slice(start, end).indices(out.shape[dim])[0]
     return [(out, COPY, 0), (_part(out, dim, first, grad.shape[dim]), COPY, grad)] if step == 1 else []
@@ -62,7 +74,10 @@ _RULES: dict[str, Callable[..., list[Assignment]]] = {
     "relu": lambda out, a: [(out, RECTIFY, a)],
     "threshold_backward": lambda out, grad, x, threshold: [(out, GATE, grad, x, threshold)],
     "mse_loss_backward": _mse_backward,
+    "pow": _power,
     "cat": _cat,
+    "stack": lambda out, parts, dim=0: [(_select(out, dim, index), COPY, x) for index, x in enumerate(parts)],
+    "select_backward": lambda out, grad, _, dim, index: [(out, COPY, 0), (_select(out, dim, index), COPY, grad)],
     "slice_backward": _slice_backward,
     "copy": lambda out, _, source, *__, **___: [(out, COPY, source)],
     **dict.fromkeys(("clone", "_to_copy"), lambda out, x, **_: [(out, COPY, x)]),

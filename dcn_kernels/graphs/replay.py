@@ -30,7 +30,8 @@ TOO_LARGE = "it is too large to gain"
 aten = torch.ops.aten
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _MOVE_MEMORY = {aten.resize_, aten.resize_as_, aten.set_}
-_WITH_OUT = {aten.cat, aten.mm, aten.bmm, aten.addmm, aten.sum}
+_WITH_OUT = {aten.cat, aten.stack, aten.mm, aten.bmm, aten.addmm, aten.sum}
+_WITH_OUT |= {aten._log_softmax, aten._log_softmax_backward_data}
 _PURE = {*_WITH_OUT, aten.mean, aten.mse_loss}
 
 

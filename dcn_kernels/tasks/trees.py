@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -62,6 +62,12 @@ def leaves(tree: Any) -> Iterator[Any]:
 
 def tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def with_tensors(tree: Any, others: Iterable[Tensor]) -> Any:
+    """`tree` with `others` in place of its tensors, in their order."""
+    remaining = iter(others)
+    return map_tensors(lambda _: next(remaining), tree)
 
 
 def is_opaque(leaf: Any) -> bool:

@@ -81,6 +81,5 @@ class _Predictor(nn.Module):
             self.register_buffer(f"state{index}", x.detach().clone())
 
     def forward(self, x: Tensor) -> Any:
-        buffers = self.buffers(recurse=False)
-        state = trees.map_tensors(lambda _: next(buffers), self._layout)
+        state = trees.with_tensors(self._layout, self.buffers(recurse=False))
         return trees.select(self.learner.predict(state, x[None]), 0)

@@ -6,7 +6,7 @@ recording is used only if the rehearsal makes the very calls that it made when t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -113,18 +113,13 @@ class Replays:
         return Finished.apply(result, grads, with_graph, *parameters) if tracked else result
 
 
-def _filled(layout: Batch, tensors: Iterable[Tensor]) -> Batch:
-    remaining = iter(tensors)
-    return trees.map_tensors(lambda _: next(remaining), layout)
-
-
 def _as_step(method: Callable[..., Any], batch: Batch, parameters: list[nn.Parameter]) -> Callable[..., Any]:
     """`method` and its gradient, as a function of the batch's tensors."""
     layout = trees.map_tensors(lambda x: x.new_empty(0), batch)
 
     def step(*inputs: Tensor) -> tuple[Any, list[Tensor | None]]:
         first_node = internals.next_node_number()
-        result = method(*_filled(layout, inputs))
+        result = method(*trees.with_tensors(layout, inputs))
         if not parameters:
             return result, []
         leaves, is_older = reach(result, first_node)
@@ -151,7 +146,7 @@ def _rehearse(learner: Any, batch: Batch, circumstances: Circumstances, earlier:
     try:
         with as_written(), torch.inference_mode(False), torch.enable_grad():
             inputs = earlier.inputs if earlier else [x[0].clone() for x in trees.tensors(batch)]
-            task = _filled(batch, inputs)
+            task = trees.with_tensors(batch, inputs)
             with Trace(inputs, earlier) as trace:
                 for layer in (module for module in modules if isinstance(module, DCNLayer | GeneratedLayer)):
                     values.append(((vars(layer), "tiles"), next(layer.parameters()).new_zeros(layer.form.size)))

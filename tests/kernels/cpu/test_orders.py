@@ -161,6 +161,8 @@ def test_any_division_of_the_work_is_right_and_repeatable(name):
         ((11, 70, 7, 7), 67),
         ((9, 37, 14, 15), 150),
         ((40, 67, 3, 10), 69),
+        # One block of filters, which the threads take whole for two tasks and divide for the third.
+        ((7, 64, 8, 8), 32),
     ],
 )
 @pytest.mark.parametrize("shared", [False, True])

@@ -55,6 +55,11 @@ STEPS = [
     lambda a, b: torch.cat((a[..., 2:], b[..., :0], b[..., :2]), -1),
     lambda a, b: aten.slice_backward(a[:, :2], a.shape, 1, -3, 3, 1),
     lambda a, b: aten.slice_backward(a[:, :0], a.shape, 1, 2, 2, 1),
+    lambda a, b: a.pow(2) + b.pow(1) * (a * a).pow(0.5) + 2 ** b.tanh(),
+    lambda a, b: torch.stack((a[:, 0], b[:, 3], a[:, 1].double(), b[:, 1]), 1).to(a.dtype),
+    lambda a, b: torch.stack((a[:, 0], b[:, 3], a[:, 1], b[:, 1]), -2),
+    lambda a, b: aten.select_backward(a[..., 1], a.shape, -1, -2) + aten.select_backward(b[0], a.shape, 0, 5),
+    lambda a, b: aten._log_softmax_backward_data(b, a.mT.contiguous().mT.log_softmax(1), 1, a.dtype),
     lambda a, b: a.permute(2, 0, 1).reshape(a.shape) + torch.ones_like(b),
     lambda a, b: a.mT.contiguous().mT * b,
     lambda a, b: a.double().add(b).to(a.dtype),
@@ -80,6 +85,10 @@ def test_random_programs(seed, dtype):
         return values[4::5]
 
     assert_replays(step, lambda: torch.randn(4, 6, 4, 5, dtype=dtype).unbind(), count=1 + seed % 3)
+
+
+def test_each_step():
+    assert_replays(lambda *x: [step(*x) for step in STEPS], lambda: torch.randn(2, 6, 4, 5))
 
 
 def test_infinities_and_nans_pass_as_in_torch():
