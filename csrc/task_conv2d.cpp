@@ -105,7 +105,8 @@ class TaskConv2d {
   // Calls body(winograd, t, team) for each task.
   template <class F>
   void for_winograd(Winograd<S>&& winograd, const Team& all, F body) const {
-    const Int shared = T > all.size && T < 8 * all.size ? T % all.size : 0;  // or some threads would wait for these
+    // Teams take the tasks that would leave threads waiting, if that gives the bits of a replay, where none is shared.
+    const Int shared = T > all.size && T < 8 * all.size && !winograd.sums_over_team() ? T % all.size : 0;
     all.for_tasks(T - shared, [&](Int t, const Team& team) { body(winograd, t, team); });
     if (shared) all.for_tasks(shared, [&](Int t, const Team& team) { body(winograd, T - shared + t, team); });
   }
@@ -246,7 +247,7 @@ class TaskConv2d {
     };
     if (is_linear() && (C >= kLanes<S> || O < kLanes<S>))  // or the inputs would fill the vectors badly
       return for_linear(all, contract);
-    if (has_few_pixels()) return for_few_pixels(all, contract);
+    if (has_few_pixels()) return for_few_pixels(all, contract);  // Winograd's products would be too shallow
     if (Winograd<S>::pays(N, y, x, C, O)) return for_winograd({N, y, x, C, O, Winograd<S>::kFilterGrad}, all, contract);
     Direct<S> direct(N, y, x, C, O, chunk_pixels(all));
     for_panels(taps * C, O, all, [&](Int t, const Team& team, Int first, Int width, S* panel) {

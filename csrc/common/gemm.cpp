@@ -72,7 +72,7 @@ DCN_INLINE void rows(const Product<S>& p, Int row, Int end, Int column) {
 template <class S, int kVectors, bool kTable>
 void strip(const Product<S>& p, Int column) {
   constexpr int tall = kVectors * 9 < kRegisters ? 8 : 6;
-  // Tiles of five rows fill up those of six, and suit the usual numbers of shots and ways.
+  // Enough tiles of five rows that the other rows divide by six; or all, for the usual numbers of shots and ways.
   const Int fives = tall == 6 ? (6 - p.rows % 6) % 6 * 5 : p.rows % 5 == 0 && p.rows <= 15 ? p.rows : 0;
   if (kVectors > 1 && fives && fives <= p.rows) {
     if (p.rows > fives) rows<S, tall, kVectors, kTable>(p, 0, p.rows - fives, column);

@@ -93,7 +93,8 @@ Winograd<S>::Winograd(Int images, const Axis& y, const Axis& x, Int channels, In
       results_(chunk_ * result_tile_), filters_(36 * filter_point_),
       zeros_(most(x.size * channels, x.count * outputs)) {}
 
-// Calls body(tile) for the tiles of a chunk. One that does not need a point has the slot of the next that does.
+// Calls body(tile) for the tiles of a chunk, and sets `counts_`. A tile that does not need a point has the slot of the
+// next that does: that one writes there later, and what the first reads there reaches only outputs outside the image.
 template <class S>
 template <class F>
 DCN_INLINE void Winograd<S>::for_tiles(Range chunk, F body) {
@@ -198,31 +199,42 @@ void Winograd<S>::transform_filters(const S* filters, const Step& step) {
 }
 
 template <class S>
-void Winograd<S>::gather_filters(S* filters, const Step& step) const {
-  const Int tap_step = channels_ * outputs_, point_step = filter_point_;
-  const S* from = filters_;
-  for (Int o = step.outputs.begin; o < step.outputs.end; ++o, from += depth_) {
-    S* into = filters + o * channels_ + step.channels.begin;
+void Winograd<S>::gather_filters(S* corner, Int tap_step, Int row_step, const Step& step) const {
+  const Int point_step = filter_point_;
+  for (Int o = 0; o < step.outputs.size(); ++o) {
+    const S* from = filters_ + o * depth_;
+    S* into = corner + o * row_step;
     both_axes<Gather<3>>(
         step.channels.size(),
-        [&](int i, int j, Int c, Int lanes)
+        [&](int i, int j, Int c, Int)
             DCN_LAMBDA { return load(from + (6 * i + j) * point_step + c) * (S(kWeights[i]) * S(kWeights[j])); },
         [&](int i, int j, Int c, Int lanes, Vec<S> v)
             DCN_LAMBDA { store(into + (3 * i + j) * tap_step + c, v, lanes); });
   }
 }
 
-// Calls body(step) for this member's share of the work, with the chunk's sources transformed.
-// Many tiles pass in chunks by a block with all the channels. Few stay as one chunk, and small blocks pass by them.
+// Members that share the outputs all transform the same sources; those that share the tiles, the same filters.
+// For the filters' gradient the size of the team plays no part, since all teams must make the same sums.
+template <class S>
+bool Winograd<S>::shares_outputs(Int members) const {
+  if (use_ == kFilterGrad) return tiles_ < outputs_;
+  const Int width = vectors<S>(outputs_), sources = tiles_, filters = outputs_, products = tiles_ * outputs_ / 6;
+  return sources + (filters + products) / least(members, width) <
+         filters + (sources + products) / least(members, tiles_);
+}
+
+// Calls body(step) for this member's share of the work, with the chunk's sources transformed. If the tiles are many,
+// a block of filters has all the channels and serves each chunk in turn. If they are one chunk, the blocks are small.
 template <class S>
 template <class F>
 void Winograd<S>::for_steps(const S* source, const Team& team, F body) {
   Range tiles{0, tiles_}, outputs{0, outputs_};
   const Range own = team.share(vectors<S>(outputs_));
-  if (shares_outputs()) outputs = {own.begin * kLanes<S>, least(own.end * kLanes<S>, outputs_)};
+  if (shares_outputs(team.size)) outputs = {own.begin * kLanes<S>, least(own.end * kLanes<S>, outputs_)};
   else tiles = team.share(tiles_);
+  const Int end = tiles.size() || !sums_over_team() ? tiles.end : tiles.end + 1;  // an empty chunk joins the sums
   for (Int o = outputs.begin; o < outputs.end; o += width_)
-    for (Int first = tiles.begin; first < tiles.end; first += chunk_) {
+    for (Int first = tiles.begin; first < end; first += chunk_) {
       const Range chunk{first, least(first + chunk_, tiles.end)};
       if (o == outputs.begin || tiles.size() > chunk_) transform_sources(source, chunk);
       for (Int c = 0; c < channels_; c += depth_)
@@ -250,10 +262,10 @@ void Winograd<S>::forward(const S* source, const S* filters, S* output, Start<S>
   const auto corner = [&](Int o, Int c) { return reversed ? c * outputs_ + o : o * channels_ + c; };
   for_steps(source, team, [&](const Step& step) {
     const Int o = step.outputs.begin, c = step.channels.begin, width = padded<S>(step.outputs.size());
-    const bool is_whole = step.channels.end == channels_;
+    const bool has_last_channels = step.channels.end == channels_;
     transform_filters(filters + corner(o, c), step);
     Prefetch<S> reads{filters,
-                      is_whole ? corner(step.outputs.end, 0) : corner(o, step.channels.end),
+                      has_last_channels ? corner(step.outputs.end, 0) : corner(o, step.channels.end),
                       channels_ * outputs_,
                       (reversed ? depth_ : width_) / 4,
                       reversed ? outputs_ : channels_,
@@ -268,21 +280,18 @@ void Winograd<S>::forward(const S* source, const S* filters, S* output, Start<S>
       gemm<S>({rows(p), width, step.channels.size(), sources_ + p * source_point_ + c, source_tile_, 1,
                filters_ + p * filter_point_, width, results_ + p * width_, result_tile_, Start<S>::adding(c)});
     }
-    if (is_whole) gather_outputs(output, step, start);
+    if (has_last_channels) gather_outputs(output, step, start);
   });
 }
 
 template <class S>
 void Winograd<S>::filter_grad(const S* source, const S* grad, S* filters, const Team& team) {
-  const Int summed = shares_outputs() ? 0 : 9 * outputs_ * channels_;
-  const Scratch<S> part(team.leads() ? 0 : summed);
-  S* const own = part.size() ? part.data() : filters;
-  if (!team.share(tiles_).size()) clear(own, summed);
+  const Int tap_step = channels_ * outputs_;
+  const Scratch<S> part(sums_over_team() && team.barriers ? 9 * width_ * depth_ : 0);
   for_steps(source, team, [&](const Step& step) {
-    const Int c = step.channels.begin;
+    const Int c = step.channels.begin, corner = step.outputs.begin * channels_ + c;
     if (c == 0) transform_grads(grad, step);
-    Prefetch<S> first{own, step.outputs.begin * channels_ + c, channels_ * outputs_, width_ / 4, channels_, depth_},
-        second{};
+    Prefetch<S> first{filters, corner, tap_step, width_ / 4, channels_, depth_}, second{};
     if (chunk_ < tiles_) {
       first = Prefetch<S>::span(source, under(step.tiles.end, y_.size, x_.size * channels_));
       second = Prefetch<S>::span(grad, under(step.tiles.end, y_.count, x_.count * outputs_));
@@ -293,9 +302,15 @@ void Winograd<S>::filter_grad(const S* source, const S* grad, S* filters, const 
                sources_ + p * source_point_ + c, source_tile_, filters_ + p * filter_point_, depth_,
                Start<S>::adding(!step.is_first)});
     }
-    if (step.is_last) gather_filters(own, step);
+    if (!step.is_last) return;
+    if (!part.size()) return gather_filters(filters + corner, tap_step, channels_, step);
+    const Int height = step.outputs.size(), length = step.channels.size();
+    gather_filters(part, height * length, length, step);
+    team.sum<S>(part, 9 * height * length);
+    const Range taps = team.share(9);
+    for (Int tap = taps.begin; tap < taps.end; ++tap)
+      copy<S>(part + tap * height * length, length, filters + tap * tap_step + corner, channels_, height, length);
   });
-  if (summed) team.sum(own, summed);
 }
 
 template class Winograd<float>;

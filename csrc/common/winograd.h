@@ -25,6 +25,9 @@ class Winograd {
 
   void filter_grad(const S* source, const S* grad, S* filters, const Team& team);
 
+  // Whether members add up their parts, so that the size of the team affects the rounding.
+  bool sums_over_team() const { return use_ == kFilterGrad && !shares_outputs(1); }
+
  private:
   struct Tile;
   struct Step;
@@ -38,13 +41,12 @@ class Winograd {
   void transform_grads(const S* grad, const Step& step);
   void transform_filters(const S* filters, const Step& step);
   void gather_outputs(S* output, const Step& step, Start<S> start);
-  void gather_filters(S* filters, const Step& step) const;
+  void gather_filters(S* corner, Int tap_step, Int row_step, const Step& step) const;
 
   // How many of the chunk's tiles need a point.
   Int rows(Int point) const;
   Range under(Int first, Int height, Int line_size) const;
-  // Members that share the outputs all transform the same sources; those that share the tiles, the same filters.
-  bool shares_outputs() const { return tiles_ < outputs_; }
+  bool shares_outputs(Int members) const;
 
   const Axis y_, x_;
   const Use use_;

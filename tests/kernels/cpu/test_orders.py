@@ -179,6 +179,15 @@ def test_winograd_on_ragged_tiles_and_blocks(images, outputs, shared):
         assert_agree(three_orders(case, "cpu", torch.float32), expected, 1e-5)
 
 
+def test_winograd_with_more_threads_than_tiles():
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, dtype=torch.float64) for shape in ((1, 4, 130, 8, 8), (1, 16, 130, 3, 3))]
+    case = Case(lambda x, w: dk.task_conv2d(x, w, padding=1), inputs)
+    expected = three_orders(case, "reference")
+    with threads(19):
+        assert_agree(three_orders(case, "cpu"), expected, TOLERANCE[torch.float64])
+
+
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("window", [(3, 1, 1, 1), ((2, 3), (2, 1), (0, 2), (1, 2)), (1, 1, 0, 1)])
 def test_patch_moments(window, dtype):

@@ -110,6 +110,15 @@ def test_every_op_in_three_orders(name):
         assert_replays(step, lambda case=case: [x.float() * (1 + torch.rand(())) for x in case.inputs])
 
 
+def test_tasks_that_do_not_divide_among_the_threads():
+    def step(x, weight):
+        x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
+        y = dk.task_conv2d(x, weight, padding=1)
+        return y, *torch.autograd.grad(y, (x, weight), y)
+
+    assert_replays(step, lambda: (torch.randn(7, 5, 32, 14, 14), torch.randn(7, 32, 32, 3, 3)), count=2)
+
+
 def test_a_tensor_that_the_step_keeps_follows_the_replays():
     kept = {}
 
