@@ -40,6 +40,11 @@ class OnFeatures(Learner[Any]):
     def predict(self, state: Any, query_x: Tasks) -> Tasks:
         return self.learner.predict(state, self._embed(check_inputs("query_x", query_x)[0]))
 
+    def forward(self, support_x: Tasks, support_y: Tasks, query_x: Tasks) -> Tasks:
+        """One call of the learner, which it can replay."""
+        support = self._embed(check_inputs("support_x", support_x)[0])
+        return self.learner(support, support_y, self._embed(check_inputs("query_x", query_x)[0]))
+
     def meta_loss(
         self, support_x: Tasks, support_y: Tasks, query_x: Tasks, query_y: Tasks, classes: Tensor | None = None
     ) -> Tensor:

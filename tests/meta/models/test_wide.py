@@ -21,6 +21,17 @@ def test_a_module_answers_as_the_learner_and_each_query_alone(method):
     torch.testing.assert_close(learner.module(state, 1)(query_x[1, :1]), learner.predict(state, query_x)[1, :1])
 
 
+@pytest.mark.parametrize("method", ["dcn", "maml"])
+def test_evaluation_replays_the_inner_loop(method):
+    spec = LearnerSpec(method, "wide", (3, 16, 16), 3, classes=7)
+    learner, (support_x, support_y, query_x, _) = build_learner(spec).eval(), random_episodes(spec)
+    for _ in range(6):
+        support_x, query_x = torch.rand(support_x.shape), torch.rand(query_x.shape)
+        answers = learner(support_x, support_y, query_x)
+        torch.testing.assert_close(answers, learner.predict(learner.adapt(support_x, support_y), query_x))
+    assert learner.learner._replays.active
+
+
 @pytest.mark.parametrize(("sides", "blocks"), [((32, 32), 4), ((84, 84), 5), ((224, 200), 7), ((16, 300), 4)])
 def test_large_images_are_halved_first(sides, blocks):
     net = wide.embedding((3, *sides))
