@@ -22,7 +22,7 @@ class FewPixels {
   // Members share the output channels.
   void forward(const S* source, const S* filters, S* output, Start<S> start, const Team& team) {
     const Range mine = team.share(O_);
-    const Int count = mine.end - mine.begin;
+    const Int count = mine.size();
     if (start.kind == Start<S>::kOutput) transpose<S>(output + mine.begin, O_, sums_, step_, pixels_, count, true);
     else start = Start<S>::by_row(start.bias ? start.bias + mine.begin : nullptr);
     for (Int tap = 0; tap < y_.taps * x_.taps; ++tap, start = Start<S>::adding(true)) {
@@ -43,7 +43,7 @@ class FewPixels {
   // Members share the input channels. Taps that fall on the padding are skipped.
   void input_grad(const S* grad, const S* filters, S* dx, const Team& team) {
     const Range mine = team.share(C_ / kLanes<S>);
-    const Int first = mine.begin * kLanes<S>, width = (mine.end - mine.begin) * kLanes<S>;
+    const Int first = mine.begin * kLanes<S>, width = mine.size() * kLanes<S>;
     for (Int pixel = 0; pixel < images_ * y_.size * x_.size; ++pixel) clear(dx + pixel * C_ + first, width);
     for (Int tap = 0; tap < y_.taps * x_.taps; ++tap) {
       const Int seen = locate(tap, O_);
@@ -60,7 +60,7 @@ class FewPixels {
   // Members share the output channels.
   void filter_grad(const S* source, const S* grad, S* filters, const Team& team) {
     const Range mine = team.share(O_);
-    transpose<S>(grad + mine.begin, O_, sums_, step_, pixels_, mine.end - mine.begin);
+    transpose<S>(grad + mine.begin, O_, sums_, step_, pixels_, mine.size());
     for (Int tap = 0; tap < y_.taps * x_.taps; ++tap) {
       const Int seen = locate(tap);
       for (Int i = 0; i < seen; ++i) copy(source + sources_[i], rows_ + i * pitch_, C_);

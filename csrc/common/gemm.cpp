@@ -4,7 +4,7 @@ namespace dcn::DCN_ISA {
 namespace {
 
 // The rows from `row` on, kRows at a time, of kVectors vectors of columns. A tile's sums stay in registers.
-// With `kWhole`, every tile is full and the rows of c are evenly spaced, which halves the time of a shallow product.
+// With `kWhole`, every tile is full and the rows of c are evenly spaced, which matters most to a shallow product.
 template <class S, int kRows, int kVectors, bool kTable, bool kWhole>
 __attribute__((noinline)) void tiles(const Product<S>& p, Int row, Int end, Int column) {
   constexpr Int lanes = kLanes<S>;

@@ -24,7 +24,7 @@ class Linear {
     if ((rows_ > kFewRows && (I_ * O_ > kSmall || team.size > 1)) || I_ % kLanes<S>)
       return multiply(rows_, I_, O_, grad, O_, 1, dx, {}, team, rows_of(weight));
     const Range mine = team.share(I_ / kLanes<S>);  // a copy of the weights would gain nothing
-    const Int first = mine.begin * kLanes<S>, width = (mine.end - mine.begin) * kLanes<S>;
+    const Int first = mine.begin * kLanes<S>, width = mine.size() * kLanes<S>;
     for (Int k = 0; k < O_; k += kDepth / 4)
       gemm<S>({rows_, width, least(kDepth / 4, O_ - k), grad + k, O_, 1, weight + k * I_ + first, I_, dx + first, I_,
                Start<S>::adding(k)});
@@ -41,7 +41,7 @@ class Linear {
     const Range mine = team.share(rows_);
     const Scratch<S> part(team.leads() ? 0 : O_ * I_);
     S* sums = team.leads() ? dweight : part.data();
-    multiply(O_, I_, mine.end - mine.begin, grad + mine.begin * O_, 1, O_, sums, {}, Team{0, 1, nullptr, nullptr},
+    multiply(O_, I_, mine.size(), grad + mine.begin * O_, 1, O_, sums, {}, Team{0, 1, nullptr, nullptr},
              rows_of(x + mine.begin * I_));
     team.sum(sums, O_ * I_);
   }
