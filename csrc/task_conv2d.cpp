@@ -1,6 +1,6 @@
 // x [T, N, H, W, C], weight [T, kh, kw, O, C], bias [T, O] -> [T, N, H', W', O].
-// It is bilinear, so three contractions give every order. Each runs on `Linear` if the filters are 1x1, on `Winograd`
-// where that pays, on `FewPixels` if the filters outweigh the images, or else on `Direct`.
+// It is bilinear, so three contractions give every order. Each runs on `FewPixels` if the filters outweigh the images,
+// on `Linear` if they are 1x1, on `Winograd` where that pays, or else on `Direct`.
 #include "common/few_pixels.h"
 #include "common/linear.h"
 #include "common/winograd.h"
@@ -135,7 +135,13 @@ class TaskConv2d {
     all.for_tasks(T, [&](Int t, const Team& team) { body(linear, t, team); });
   }
 
-  bool has_few_pixels() const { return !is_linear() && FewPixels<S>::pays(N, y, x, C, O); }
+  bool has_few_pixels() const { return FewPixels<S>::pays(N, y, x, C, O); }
+
+  // Whether `FewPixels` is faster even if `Winograd` applies, which must transform the filters.
+  bool prefers_few_pixels() const {
+    const Int tiles = N * ceil_div(y.count, 4) * ceil_div(x.count, 4);
+    return has_few_pixels() && FewPixels<S>::products(N, y, x) < 36 * tiles + 450;
+  }
 
   // Calls body(method, t, team) for each task.
   template <class F>
@@ -152,6 +158,7 @@ class TaskConv2d {
       method.forward(at<S>(images, t), at<S>(weight, t), at<S>(call.output, t), start(t), team);
     };
     if (few_products()) return forward_by_dots(images, weight, bias, add, all);
+    if (prefers_few_pixels()) return for_few_pixels(all, convolve);
     if (is_linear()) return for_linear(all, convolve);
     if (Winograd<S>::pays(N, y, x, C, O)) return for_winograd({N, y, x, C, O, Winograd<S>::kOutput}, all, convolve);
     if (has_few_pixels()) return for_few_pixels(all, convolve);
@@ -198,6 +205,7 @@ class TaskConv2d {
     };
     const bool is_strided = y.step > 1 || x.step > 1;
     const Phase down(y, 0), across(x, 0);
+    if (prefers_few_pixels()) return for_few_pixels(all, contract);
     if (is_linear()) return for_linear(all, contract);
     if (!is_strided && Winograd<S>::pays(N, down.axis, across.axis, O, C))
       return for_winograd({N, down.axis, across.axis, O, C, Winograd<S>::kInputGrad}, all, contract);
@@ -245,10 +253,11 @@ class TaskConv2d {
     const auto contract = [&](auto& method, Int t, const Team& team) {
       method.filter_grad(at<S>(images, t), at<S>(call.grad, t), at<S>(call.input_grads[kWeight], t), team);
     };
+    if (prefers_few_pixels()) return for_few_pixels(all, contract);
     if (is_linear() && (C >= kLanes<S> || O < kLanes<S>))  // or the inputs would fill the vectors badly
       return for_linear(all, contract);
-    if (has_few_pixels()) return for_few_pixels(all, contract);  // Winograd's products would be too shallow
     if (Winograd<S>::pays(N, y, x, C, O)) return for_winograd({N, y, x, C, O, Winograd<S>::kFilterGrad}, all, contract);
+    if (has_few_pixels()) return for_few_pixels(all, contract);
     Direct<S> direct(N, y, x, C, O, chunk_pixels(all));
     for_panels(taps * C, O, all, [&](Int t, const Team& team, Int first, Int width, S* panel) {
       direct.filter_grad(at<S>(images, t), at<S>(call.grad, t, first), O, width, panel, team);

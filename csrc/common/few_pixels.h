@@ -11,33 +11,45 @@ class FewPixels {
  public:
   static bool pays(Int images, const Axis& y, const Axis& x, Int channels, Int outputs) {
     const Int pixels = images * y.count * x.count;
-    return pixels >= 12 && pixels <= 160 && pixels <= outputs && channels >= 128 && channels % kLanes<S> == 0;
+    if (channels < 32 || channels % kLanes<S>) return false;
+    if (y.pointwise() && x.pointwise()) return pixels <= least(80, outputs) && channels * outputs >= 1 << 17;
+    if (pixels <= least(160, 3 * outputs)) return true;
+    return pixels <= 512 && 3 * products(images, y, x) <= 2 * pixels * y.taps * x.taps;  // much of it is padding
+  }
+
+  // The multiplications for each pair of channels.
+  static Int products(Int images, const Axis& y, const Axis& x) {
+    const auto inside = [](const Axis& axis) {
+      Int count = 0;
+      for (Int i = 0; i < axis.count; ++i)
+        for (Int tap = 0; tap < axis.taps; ++tap)
+          count += within(axis.origin + i * axis.step + tap * axis.gap, axis.size);
+      return count;
+    };
+    return images * inside(y) * inside(x);
   }
 
   FewPixels(Int images, const Axis& y, const Axis& x, Int channels, Int outputs)
       : images_(images), y_(y), x_(x), C_(channels), O_(outputs), pixels_(images * y.count * x.count),
-        step_(padded<S>(pixels_)), pitch_(channels + kLanes<S>), rows_(pixels_ * pitch_), columns_(channels * step_),
-        sums_(outputs * step_), inside_(pixels_), sources_(pixels_) {}
+        step_(padded<S>(pixels_)), pitch_(channels + kLanes<S>), rows_(pixels_ * pitch_), sums_(outputs * step_),
+        inside_(pixels_), sources_(pixels_) {}
 
   // Members share the output channels.
   void forward(const S* source, const S* filters, S* output, Start<S> start, const Team& team) {
-    const Range mine = team.share(O_);
-    const Int count = mine.size();
-    if (start.kind == Start<S>::kOutput) transpose<S>(output + mine.begin, O_, sums_, step_, pixels_, count, true);
-    else start = Start<S>::by_row(start.bias ? start.bias + mine.begin : nullptr);
-    for (Int tap = 0; tap < y_.taps * x_.taps; ++tap, start = Start<S>::adding(true)) {
-      const Int seen = locate(tap);
-      rows_.zero();
-      for (Int i = 0; i < seen; ++i) copy(source + sources_[i], rows_ + inside_[i] * pitch_, C_);
-      transpose<S>(rows_, pitch_, columns_, step_, pixels_, C_, true);
-      const S* own = filters + (tap * O_ + mine.begin) * C_;
-      for (Int o = 0; o < count; o += kBlock) {
-        const Start<S> from{start.kind, start.bias ? start.bias + o : nullptr};
-        gemm<S>({least(kBlock, count - o), step_, C_, own + o * C_, C_, 1, columns_, step_, sums_ + o * step_, step_,
-                 from});
+    const Range mine = team.share(vectors<S>(O_));
+    const Int first = mine.begin * kLanes<S>, last = least(mine.end * kLanes<S>, O_);
+    for (Int pixel = 0; pixel < pixels_ && start.kind != Start<S>::kOutput; ++pixel)
+      if (start.bias) copy(start.bias + first, output + pixel * O_ + first, last - first);
+      else clear(output + pixel * O_ + first, last - first);
+    for (Int tap = 0; tap < y_.taps * x_.taps; ++tap) {
+      const Int seen = locate(tap, O_);
+      for (Int o = first; o < last && seen; o += kStrip<S>) {
+        const Int width = least(kStrip<S>, last - o), corner = (tap * O_ + o) * C_;
+        transpose<S>(filters + corner, C_, block_, kStrip<S>, width, C_, true);
+        gemm<S>({seen, width, C_, source, sources_.data(), 1, block_, kStrip<S>, output + o, inside_.data(),
+                 Start<S>::adding(true), 0, false, after(filters, corner + width * C_, kStrip<S>)});
       }
     }
-    transpose<S>(sums_, step_, output + mine.begin, O_, count, pixels_);
   }
 
   // Members share the input channels. Taps that fall on the padding are skipped.
@@ -49,10 +61,12 @@ class FewPixels {
       const Int seen = locate(tap, O_);
       for (Int o = 0; o < O_ && seen; o += kBlock) {
         const Int depth = least(kBlock, O_ - o);
-        S* block = block_;
-        copy_padded(filters + (tap * O_ + o) * C_ + first, C_, block, pitch_, depth, width);
-        gemm<S>({seen, width, depth, grad + o, inside_.data(), 1, block, pitch_, dx + first, sources_.data(),
-                 Start<S>::adding(true)});
+        const S* block = filters + (tap * O_ + o) * C_ + first;
+        const bool is_reused = seen > 8;
+        if (is_reused) copy_padded<S>(block, C_, block_, pitch_, depth, width);
+        gemm<S>({seen, width, depth, grad + o, inside_.data(), 1, is_reused ? block_.data() : block,
+                 is_reused ? pitch_ : C_, dx + first, sources_.data(), Start<S>::adding(true), 0, false,
+                 after(filters, (tap * O_ + o + depth) * C_, width < C_ ? 0 : kBlock)});
       }
     }
   }
@@ -84,6 +98,10 @@ class FewPixels {
  private:
   static constexpr Int kBlock = 48;  // filters at a time
 
+  Upcoming<S> after(const S* filters, Int offset, Int count) const {
+    return {filters + offset, least(count * C_, y_.taps * x_.taps * O_ * C_ - offset)};
+  }
+
   // Lists the output pixels whose `tap` is inside the image, times `unit`, and where it reads. Returns their number.
   Int locate(Int tap, Int unit = 1) {
     Int seen = 0;
@@ -92,7 +110,7 @@ class FewPixels {
         for (Int j = 0; j < x_.count; ++j, ++pixel) {
           const Int line = y_.origin + i * y_.step + tap / x_.taps * y_.gap;
           const Int column = x_.origin + j * x_.step + tap % x_.taps * x_.gap;
-          if (line < 0 || line >= y_.size || column < 0 || column >= x_.size) continue;
+          if (!within(line, y_.size) || !within(column, x_.size)) continue;
           inside_[seen] = pixel * unit, sources_[seen++] = ((n * y_.size + line) * x_.size + column) * C_;
         }
     return seen;
@@ -101,7 +119,7 @@ class FewPixels {
   const Int images_;
   const Axis y_, x_;
   const Int C_, O_, pixels_, step_, pitch_;
-  const Scratch<S> rows_, columns_, sums_, block_{kBlock * pitch_};
+  const Scratch<S> rows_, sums_, block_{most(kBlock, kStrip<S>) * pitch_};
   const Scratch<Int> inside_, sources_;
 };
 

@@ -15,7 +15,18 @@ __attribute__((noinline)) void tiles(const Product<S>& p, Int row, Int end, Int 
   const auto kind = p.start.kind;
   const Offsets a_rows = p.a_rows, c_rows = kWhole ? p.c_rows.step : p.c_rows;
   S* const first = p.c + column;
+  Int ahead = 0, burst = 0;
+  if (p.upcoming.size) {
+    const float per_result = float(p.upcoming.size) / (p.rows * padded<S>(p.columns));
+    ahead = per_result * (column * p.rows + row * kVectors * lanes),
+    burst = per_result * (kRows * kVectors * lanes) + 1;
+  }
   for (; row < end; row += kRows) {
+    if (burst) {
+      for (Int i = ahead; i < least(ahead + burst, p.upcoming.size); i += kLine<S>)
+        __builtin_prefetch(p.upcoming.data + i, 0, 2);
+      ahead += burst;
+    }
     // A short tile repeats its last row.
     const auto index = [=](int r) DCN_LAMBDA { return kWhole ? row + r : least(row + r, end - 1); };
     const auto c = [=](int r, int v) DCN_LAMBDA { return first + c_rows[index(r)] + v * lanes; };
@@ -32,8 +43,8 @@ __attribute__((noinline)) void tiles(const Product<S>& p, Int row, Int end, Int 
     else fill([&](int, int v) DCN_LAMBDA { return load(p.start.bias + column + v * lanes, width(v)); });
 
     if (p.cold) {  // this tile's results, or the next tile's if they are read first
-      const Int ahead = kind == Start<S>::kOutput && row + kRows < end ? kRows : 0;
-      each([&](int r, int v) DCN_LAMBDA { __builtin_prefetch(c(r + ahead, v), 1); });
+      const Int later = kind == Start<S>::kOutput && row + kRows < end ? kRows : 0;
+      each([&](int r, int v) DCN_LAMBDA { __builtin_prefetch(c(r + later, v), 1); });
     }
 
     const S* a[kRows];

@@ -26,6 +26,13 @@ struct Start {
   static Start by_column(const S* bias) { return {bias ? kColumnBias : kZero, bias}; }
 };
 
+// Memory that the next product needs. This one brings it into L2, a few lines with each tile.
+template <class S>
+struct Upcoming {
+  const S* data = nullptr;
+  Int size = 0;
+};
+
 // c[c_rows[r] + j] = start + sum over k of a[a_rows[r] + a_depth[k]] * b[k * b_step + j].
 // The rows of b are read in whole vectors, so they must be padded. Those of c need not be.
 template <class S>
@@ -40,6 +47,7 @@ struct Product {
   Start<S> start = {};
   S shrink = 0;       // if positive, the threshold of a softshrink on the result
   bool cold = false;  // whether c is likely to be out of cache
+  Upcoming<S> upcoming = {};
 };
 
 // The columns that a product takes at a time.

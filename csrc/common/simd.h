@@ -48,9 +48,12 @@ template <class V>
 using Mask = decltype(V{} < V{});
 template <class S>
 constexpr Int kLanes = kVectorBytes / sizeof(S);
+template <class S>
+constexpr Int kLine = 64 / sizeof(S);  // of the cache
 
 DCN_INLINE constexpr Int least(Int a, Int b) { return a < b ? a : b; }
 DCN_INLINE constexpr Int most(Int a, Int b) { return a > b ? a : b; }
+DCN_INLINE bool within(Int index, Int size) { return std::uint64_t(index) < std::uint64_t(size); }
 DCN_INLINE constexpr Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
 template <class S>
 DCN_INLINE constexpr Int vectors(Int n) {
@@ -223,7 +226,7 @@ DCN_INLINE V exp2_in_range(V x) {
   // Adding this rounds to an integer, and leaves that integer's biased exponent in the low bits.
   constexpr S magic = 1.5 * (Int{1} << mantissa) + (single ? 127 : 1023);
   const V shifted = x + magic, r = x - (shifted - magic);
-  return exp2_series < 0, single ? 6 : 14 > (r, r * r) * (V)((Mask<V>)shifted << mantissa);
+  return exp2_series<0, single ? 6 : 14>(r, r * r) * (V)((Mask<V>)shifted << mantissa);
 }
 
 // 2**x for x <= 0. It stops far below rounding error, and far above the denormals that are slow to multiply.

@@ -7,9 +7,6 @@ namespace {
 
 using namespace winograd;
 
-template <class S>
-constexpr Int kLine = 64 / sizeof(S);
-
 // A size plus a cache line, so that blocks of that size do not compete for the same cache sets.
 template <class S>
 Int skewed(Int size) {
@@ -31,8 +28,6 @@ constexpr int kind(int point) { return (point > 0) + (point == 5); }
 
 // Where an axis's first tile starts. Starting outside the image spares that tile a point, if it adds no tile.
 Int lead(const Axis& axis) { return axis.count % 4 == 1 || axis.count % 4 == 2; }
-
-DCN_INLINE bool within(Int index, Int size) { return std::uint64_t(index) < std::uint64_t(size); }
 
 // Memory to bring into L2, a part before each point's product: nine matrices, each in four runs of `rows`.
 template <class S>

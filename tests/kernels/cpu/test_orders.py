@@ -222,3 +222,24 @@ def test_routing_on_nodes_is_as_exact_as_on_the_values(x, states, window, spread
         with threads(count):
             for got, want in zip(three_orders(case, "cpu", torch.float32), expected, strict=True):
                 torch.testing.assert_close(got, want, rtol=0, atol=5e-5 * want.abs().max().item())
+
+
+@pytest.mark.parametrize(
+    ("images", "outputs", "kernel", "window"),
+    [
+        ((1, 64, 1, 1), 64, 3, {"padding": 1}),
+        ((1, 32, 2, 2), 5, 3, {"padding": 1}),
+        ((5, 48, 3, 3), 67, 3, {"padding": 1}),
+        ((50, 32, 2, 3), 19, 3, {"padding": 1}),
+        ((2, 32, 5, 4), 21, 3, {"padding": 2, "stride": 2, "dilation": 2}),
+        ((2, 32, 2, 2), 50, 1, {"padding": 1}),
+        ((5, 400, 1, 1), 333, 1, {}),
+    ],
+)
+def test_small_maps_by_many_filters(images, outputs, kernel, window):
+    torch.manual_seed(0)
+    shapes = (3, *images), (3, outputs, images[1], kernel, kernel), (3, outputs)
+    inputs = [torch.randn(shape, dtype=torch.float64) for shape in shapes]
+    for count, dtype in ((1, torch.float32), (7, torch.float64)):
+        with threads(count):
+            check(Case(lambda *tensors: dk.task_conv2d(*tensors, **window), inputs), dtype)
