@@ -1,4 +1,4 @@
-// x [T, n] -> f(scale * x), element by element.
+// x [T, n], factor [T, n] -> f(scale * x) * factor, element by element.
 #include "common/dual.h"
 #include "common/elementary.h"
 #include "common/team.h"
@@ -6,6 +6,7 @@
 namespace dcn::DCN_ISA {
 namespace {
 
+enum { kX, kFactor };
 enum Function { kLeaky, kGelu, kGeluTanh, kSilu, kTanh, kSigmoid, kSine };  // as in ops/activation.py
 
 template <class V>
@@ -43,27 +44,50 @@ DCN_INLINE Curve<V> evaluate(V z, S negative_slope) {
     sigmoids(z, a, b);
     return {a, a * b, a * b * (b - a)};
   } else {
-    sine_and_cosine(z, a, b);
+    a = sinusoid<false>(z), b = sinusoid<true>(z);
     return {a, b, -a};
   }
 }
 
-template <class S, Function kF, Order kOrder>
-void sweep(const Call& call, Int t, Int begin, Int end) {
+template <class S, Function kF, Order kOrder, bool kHasFactor>
+void sweep(const Call& call, Int t, Range range) {
+  using V = Vec<S>;
   const S scale = call.option("scale"), negative_slope = call.option("negative_slope");
-  const S *x = at<S>(call.inputs[0], t), *grad = at<S>(call.grad, t), *tangent = at<S>(call.tangents[0], t);
-  S *output = at<S>(call.output, t), *dx = at<S>(call.input_grads[0], t);
-  for (Int i = begin; i < end; i += kLanes<S>) {
-    const Int n = end - i;
+  const S *x = at<S>(call.inputs[kX], t), *factor = at<S>(call.inputs[kFactor], t), *grad = at<S>(call.grad, t);
+  const S *t_x = at<S>(call.tangents[kX], t), *t_factor = at<S>(call.tangents[kFactor], t);
+  S *output = at<S>(call.output, t), *dx = at<S>(call.input_grads[kX], t),
+    *dfactor = at<S>(call.input_grads[kFactor], t);
+  for (Int i = range.begin; i < range.end; i += kLanes<S>) {
+    const Int n = range.end - i;
+    const auto read = [&](const S* from) DCN_LAMBDA { return from ? load(from + i, n) : V{}; };
+    const auto write = [&](S* to, V value) DCN_LAMBDA {
+      if (to) store(to + i, value, n);
+    };
     const auto f = evaluate<kF>(load(x + i, n) * scale, negative_slope);
-    if constexpr (kOrder == kForward) store(output + i, f.value, n);
-    if constexpr (kOrder == kBackward) store(dx + i, load(grad + i, n) * scale * f.slope, n);
+    const V u = kHasFactor ? read(factor) : splat<S>(1);
+    if constexpr (kOrder == kForward) write(output, f.value * u);
+    if constexpr (kOrder == kBackward) {
+      const V g = read(grad);
+      write(dx, g * scale * f.slope * u);
+      if constexpr (kHasFactor) write(dfactor, g * f.value);
+    }
     if constexpr (kOrder == kDoubleBackward) {
-      const Vec<S> dz = load(tangent + i, n) * scale;
-      if (output) store(output + i, dz * f.slope, n);
-      if (dx) store(dx + i, load(grad + i, n) * scale * dz * f.curvature, n);
+      const V g = read(grad), t_z = read(t_x) * scale;
+      V t_y = t_z * f.slope * u, t_slope = t_z * f.curvature * u;
+      if constexpr (kHasFactor) {
+        t_y += f.value * read(t_factor), t_slope += f.slope * read(t_factor);
+        write(dfactor, g * t_z * f.slope);
+      }
+      write(output, t_y), write(dx, g * scale * t_slope);
     }
   }
+}
+
+template <class S, Function kF, bool kHasFactor>
+void sweep_any_order(const Call& call, Int t, Range range) {
+  if (call.order == kForward) sweep<S, kF, kForward, kHasFactor>(call, t, range);
+  if (call.order == kBackward) sweep<S, kF, kBackward, kHasFactor>(call, t, range);
+  if (call.order == kDoubleBackward) sweep<S, kF, kDoubleBackward, kHasFactor>(call, t, range);
 }
 
 template <class S, Function kF>
@@ -76,10 +100,9 @@ void run_function(const Call& call) {
   parallel(call, 16.0 * tasks * vectors<S>(size), [&](const Team& team) {
     const Range mine = team.share(tasks * size);
     for (Int t = mine.begin / size; t * size < mine.end; ++t) {
-      const Int begin = most(mine.begin - t * size, 0), end = least(mine.end - t * size, size);
-      if (call.order == kForward) sweep<S, kF, kForward>(call, t, begin, end);
-      if (call.order == kBackward) sweep<S, kF, kBackward>(call, t, begin, end);
-      if (call.order == kDoubleBackward) sweep<S, kF, kDoubleBackward>(call, t, begin, end);
+      const Range range{most(mine.begin - t * size, 0), least(mine.end - t * size, size)};
+      call.inputs[kFactor].data ? sweep_any_order<S, kF, true>(call, t, range)
+                                : sweep_any_order<S, kF, false>(call, t, range);
     }
   });
 }

@@ -28,21 +28,54 @@ DCN_INLINE Vec<S> evaluate(Read x) {
   if constexpr (kF == kScaledDifference) return x(4) * (x(1) - x(2)) * x(3);
 }
 
-// A row's whole vectors, with no branch among them, if each operand is contiguous or constant. Returns where it
-// stopped.
+constexpr int count_operands(Formula formula) {
+  return formula == kCopy || formula == kRectify ? 2 : formula <= kDivide ? 3 : formula <= kMultiplyAdd ? 4 : 5;
+}
+
+// Rows whose operands are each contiguous or constant, with no branch among their vectors.
 template <class S, Formula kF>
-DCN_INLINE Int sweep_whole_vectors(S* const* at, const Int* strides, Range range) {
-  Vec<S> constants[kMaxOperands];
-  const S* from[kMaxOperands];
-  for (int k = 1; k < kMaxOperands; ++k) {
-    if (strides[k] > 1) return range.begin;
-    if (at[k] && !strides[k]) constants[k] = splat(*at[k]);
-    from[k] = strides[k] ? at[k] : reinterpret_cast<const S*>(constants + k);
+void sweep_rows(S* const* origins, const Int* row_strides, const Int* strides, Range rows, Range columns) {
+  constexpr int count = count_operands(kF);
+  Int steps[count], moves[count];
+  S* at[count];
+  DCN_UNROLL
+  for (int k = 0; k < count; ++k)
+    steps[k] = row_strides[k], moves[k] = strides[k], at[k] = origins[k] + rows.begin * steps[k];
+  for (Int row = rows.begin; row < rows.end; ++row) {
+    Vec<S> constants[count];
+    const S* from[count];
+    DCN_UNROLL
+    for (int k = 1; k < count; ++k) {
+      constants[k] = splat(*at[k]);
+      from[k] = moves[k] ? at[k] : reinterpret_cast<const S*>(constants + k);
+    }
+    const auto write = [&](Int i, Int n) DCN_LAMBDA {
+      store(at[0] + i, evaluate<kF, S>([&](int k) DCN_LAMBDA { return load(from[k] + i * moves[k], n); }), n);
+    };
+    Int i = columns.begin;
+    for (; i + kLanes<S> <= columns.end; i += kLanes<S>) write(i, kLanes<S>);
+    if (i < columns.end) write(i, columns.end - i);
+    DCN_UNROLL
+    for (int k = 0; k < count; ++k) at[k] += steps[k];
   }
-  Int i = range.begin;
-  for (; i + kLanes<S> <= range.end; i += kLanes<S>)
-    store(at[0] + i, evaluate<kF, S>([&](int k) DCN_LAMBDA { return load(from[k] + i * strides[k]); }));
-  return i;
+}
+
+template <class S, Formula kF>
+void sweep_matrix(S* const* origins, const Int* row_strides, const Int* strides, Range rows, Range columns) {
+  bool is_scattered = false;
+  for (int k = 1; k < count_operands(kF); ++k) is_scattered |= strides[k] > 1;
+  if (!is_scattered) return sweep_rows<S, kF>(origins, row_strides, strides, rows, columns);
+  if (kF == kCopy && row_strides[1] == 1)
+    return transpose<S>(origins[1] + rows.begin + columns.begin * strides[1], strides[1],
+                        origins[0] + rows.begin * row_strides[0] + columns.begin, row_strides[0], columns.size(),
+                        rows.size());
+  for (Int row = rows.begin; row < rows.end; ++row)
+    for (Int i = columns.begin; i < columns.end; i += kLanes<S>) {
+      const Int n = columns.end - i;
+      const auto operand = [&](int k)
+                               DCN_LAMBDA { return read<S>(origins[k] + row * row_strides[k], strides[k], i, n); };
+      store(origins[0] + row * row_strides[0] + i, evaluate<kF, S>(operand), n);
+    }
 }
 
 // One thread's indices along one axis of a loop.
@@ -53,23 +86,19 @@ struct Share {
 
 // The axes from `axis` on. The output is contiguous along the last.
 template <class S, Formula kF>
-void sweep(const Loop& loop, int axis, const Share& share, S* const* origins) {
-  const Range range = axis == share.axis ? share.range : Range{0, loop.size[axis]};
-  S* at[kMaxOperands];
-  if (axis + 1 < loop.rank) {
-    for (Int i = range.begin; i < range.end; ++i) {
-      for (int k = 0; k < kMaxOperands; ++k) at[k] = origins[k] + i * loop.strides[k][axis];
-      sweep<S, kF>(loop, axis + 1, share, at);
-    }
-    return;
+__attribute__((noinline)) void sweep(const Loop& loop, int axis, const Share& share, S* const* origins) {
+  const auto range = [&](int axis) { return axis == share.axis ? share.range : Range{0, loop.size[axis]}; };
+  const int last = loop.rank - 1;
+  if (axis + 1 >= last) {
+    Int row_strides[kMaxOperands], strides[kMaxOperands];
+    for (int k = 0; k < kMaxOperands; ++k)
+      row_strides[k] = last ? loop.strides[k][axis] : 0, strides[k] = loop.strides[k][last];
+    return sweep_matrix<S, kF>(origins, row_strides, strides, last ? range(axis) : Range{0, 1}, range(last));
   }
-  Int strides[kMaxOperands];
-  for (int k = 0; k < kMaxOperands; ++k) at[k] = origins[k], strides[k] = loop.strides[k][axis];
-  Int i = range.begin;
-  if (range.end - i >= 4 * kLanes<S>) i = sweep_whole_vectors<S, kF>(at, strides, range);
-  for (; i < range.end; i += kLanes<S>) {
-    const Int n = range.end - i;
-    store(at[0] + i, evaluate<kF, S>([&](int k) DCN_LAMBDA { return read<S>(at[k], strides[k], i, n); }), n);
+  for (Int i = range(axis).begin; i < range(axis).end; ++i) {
+    S* at[kMaxOperands];
+    for (int k = 0; k < kMaxOperands; ++k) at[k] = origins[k] + i * loop.strides[k][axis];
+    sweep<S, kF>(loop, axis + 1, share, at);
   }
 }
 

@@ -73,25 +73,23 @@ DCN_INLINE void normal(V x, V& below, V& density) {
   }
 }
 
-template <class V>
-DCN_INLINE void sine_and_cosine(V x, V& sine, V& cosine) {
+// sin(x), or with `kCosine` cos(x).
+template <bool kCosine, class V>
+DCN_INLINE V sinusoid(V x) {
   if constexpr (sizeof(Lane<V>) == 4) {
     if (__builtin_expect(!any_lane<V>(magnitude(x) > 8000.f), 1)) {
-      // x = r + n * pi / 2. The first two parts of pi / 2 are so short that their products with n are exact.
-      constexpr float kRound = 1.5f * (1 << 23);
-      const V shifted = x * 0.63661977236758134f + kRound, n = shifted - kRound;
-      const V r = ((x - n * 1.5703125f) - n * 4.837512969970703125e-4f) - n * 7.549789954891882e-8f, square = r * r;
-      constexpr float kSine[] = {1, -1 / 6.f, 1 / 120.f, -1 / 5040.f, 1 / 362880.f};
-      constexpr float kCosine[] = {1, -0.5f, 1 / 24.f, -1 / 720.f, 1 / 40320.f};
-      const V s = r * polynomial(square, kSine), c = polynomial(square, kCosine);
-      const Mask<V> quarter = (Mask<V>)shifted, odd = (quarter & 1) != 0;
-      sine = (V)((Mask<V>)(odd ? c : s) ^ ((quarter & 2) << 30));
-      cosine = (V)((Mask<V>)(odd ? s : c) ^ (((quarter + 1) & 2) << 30));
-      return;
+      // x = r + n * pi, where n is whole for the sine and a half less for the cosine. The first two parts of pi are so
+      // short that their products with n are exact.
+      constexpr float kRound = 1.5f * (1 << 23), kInverse = 0.31830988618379067f;
+      const V shifted = (kCosine ? x * kInverse + 0.5f : x * kInverse) + kRound;
+      const V n = kCosine ? shifted - kRound - 0.5f : shifted - kRound;
+      const V r = ((x - n * 3.140625f) - n * 9.67502593994140625e-4f) - n * 1.5099579909783764e-7f, square = r * r;
+      constexpr float kSeries[] = {-0.166666592f, 0.00833305772f, -0.000198090045f,
+                                   2.6044867e-06f};  // a least-squares fit of (sin(r) - r) / r**3
+      return (V)((Mask<V>)(r + r * square * polynomial(square, kSeries)) ^ ((Mask<V>)shifted << 31));
     }
   }
-  sine = each_lane(x, [](double lane) { return __builtin_sin(lane); });
-  cosine = each_lane(x, [](double lane) { return __builtin_cos(lane); });
+  return each_lane(x, [](double lane) { return kCosine ? __builtin_cos(lane) : __builtin_sin(lane); });
 }
 
 }  // namespace dcn::DCN_ISA

@@ -21,7 +21,7 @@ COPY, ADD, MULTIPLY, DIVIDE, RECTIFY, GATE, MULTIPLY_ADD, ADD_SCALED_PRODUCT, SC
 """As in `csrc/program.h`."""
 
 _MAX_RANK = 5
-_MOST_SCATTERED = 1 << 15  # elements; torch is faster on more, unless all the operands have long rows
+_MOST_SCATTERED = 1 << 15  # elements; torch is faster on more, unless the operands have long rows or it is a transpose
 
 Assignment = tuple[Any, ...]
 """The output, the formula and its operands, which are views or numbers."""
@@ -127,7 +127,8 @@ def _loop(out: View, formula: int, *operands: Any) -> Loop | None:
         axes.append((1, [1] * len(views)))
     if len(axes) > _MAX_RANK or not all(strides[0] for _, strides in axes):
         return None
-    if math.prod(out.shape) > _MOST_SCATTERED and (axes[-1][0] < 16 or max(axes[-1][1]) > 1):
+    is_transpose = formula == COPY and len(axes) > 1 and axes[-2][1][1] == 1
+    if math.prod(out.shape) > _MOST_SCATTERED and (axes[-1][0] < 8 or (max(axes[-1][1]) > 1 and not is_transpose)):
         return None
     shape, by_axis = zip(*axes, strict=True)
     by_view = zip(views, zip(*by_axis, strict=True), strict=True)

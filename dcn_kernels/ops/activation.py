@@ -16,14 +16,19 @@ def _shape(x: Tensor, *_: object) -> Shape:
 
 OP = Op(
     reference.activation,
-    (True,),
+    (True, True),
     _shape,
-    examples=[([(2, 1100)], (code, 1.5, 0.1)) for code in _CODES.values()],
-    couples=lambda function, *_: ((),) if function == _CODES["leaky_relu"] else ((0,),),
+    examples=[
+        ([(2, 1100), (2, 1100) if name in ("silu", "sigmoid") else None], (code, 1.5, 0.1))
+        for name, code in _CODES.items()
+    ],
+    couples=lambda function, *_: ((1,) if function == _CODES["leaky_relu"] else (0, 1), (0,)),
 )
 
 
-def activation(x: Tensor, function: str = "relu", scale: float = 1.0, negative_slope: float = 0.01) -> Tensor:
+def activation(
+    x: Tensor, function: str = "relu", scale: float = 1.0, negative_slope: float = 0.01, *, factor: Tensor | None = None
+) -> Tensor:
     """`function(scale * x)`, with each of its derivatives in one pass over memory.
 
     Args:
@@ -31,16 +36,27 @@ def activation(x: Tensor, function: str = "relu", scale: float = 1.0, negative_s
         function: `relu`, `leaky_relu`, `gelu`, `gelu_tanh`, `silu`, `tanh`, `sigmoid` or `sin`.
         scale: A factor on `x`, such as the frequency of a sine layer.
         negative_slope: That of `leaky_relu`.
+        factor: Multiplies the result, and has the shape of `x`. With `silu` that is SwiGLU, and with `gelu` GEGLU.
     """
     check_tensor("x", x)
+    if factor is not None:
+        check_tensor("factor", factor)
+        if factor.shape != x.shape:
+            raise ValueError(f"factor must have the shape of x, {list(x.shape)}, got {list(factor.shape)}")
     if function == "relu":
         function, negative_slope = "leaky_relu", 0.0
     if function not in _CODES:
         raise ValueError(f"function must be one of relu, {', '.join(_CODES)}, not {function!r}")
     options = _CODES[function], float(scale), float(negative_slope)
+
+    def in_a_row(x: Tensor, factor: Tensor | None) -> Tensor:
+        rows = (1, -1) if x.numel() else (0, 1)
+        return run(OP, options, x=x.reshape(rows), factor=None if factor is None else factor.reshape(rows))[0].view(
+            x.shape
+        )
+
     if x.is_contiguous() or any(size > 1 and not step for size, step in zip(x.shape, x.stride(), strict=True)):
-        return run(OP, options, x=x.reshape(1, -1) if x.numel() else x.view(0, 1))[0].view(x.shape)
+        return in_a_row(x, factor)
     order = sorted(range(x.dim()), key=lambda axis: -x.stride()[axis])
-    in_memory = x.permute(order)
-    y = run(OP, options, x=in_memory.reshape(1, -1))[0]
-    return y.view(in_memory.shape).permute([order.index(axis) for axis in range(x.dim())])
+    y = in_a_row(x.permute(order), None if factor is None else factor.permute(order))
+    return y.permute([order.index(axis) for axis in range(x.dim())])

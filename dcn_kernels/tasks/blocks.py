@@ -157,20 +157,6 @@ class Rectified(NamedTuple):
         return x.relu() if self.activation == "relu" else activation(x, "leaky_relu", 1.0, self.negative_slope)
 
 
-class Scaled(NamedTuple):
-    """A tensor times a number."""
-
-    x: Tensor
-    factor: float
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.x.shape)
-
-    def compute(self, axis: TaskAxis, ledger: NormLedger) -> Tensor:
-        return axis.take(self.x) * self.factor
-
-
 class Fresh(NamedTuple):
     """A result that nothing else refers to yet, so that an op in place can make a new tensor instead.
 

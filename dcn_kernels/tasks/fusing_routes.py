@@ -10,19 +10,16 @@ import torch
 import torch.nn.functional as fn
 from torch import Tensor
 
-from dcn_kernels import backends
 from dcn_kernels.nn.norm import BatchNorm, normalize
-from dcn_kernels.ops.activation import activation
 from dcn_kernels.ops.checks import Pool
 from dcn_kernels.ops.task_norm import Activation
-from dcn_kernels.tasks.blocks import Fresh, Normed, Rectified, Scaled
+from dcn_kernels.tasks.blocks import Fresh, Normed, Rectified
+from dcn_kernels.tasks.elementwise_routes import ELEMENTWISE_ROUTES, curve, suits_kernel
 from dcn_kernels.tasks.pending import resolved
 from dcn_kernels.tasks.routes import as_pair
 
 if TYPE_CHECKING:
     from dcn_kernels.tasks.router import Router
-
-_LEAST_ELEMENTS = 1 << 15  # below this, torch's several passes cost less than a launch from Python
 
 
 def _batch_norm(
@@ -61,7 +58,7 @@ def _activate(
     block = router.open_block(input)
     if isinstance(block, Normed) and not block.activation and block.pool != "mean":  # it commutes with a maximum only
         return router.extend(input, block._replace(activation=activation, negative_slope=negative_slope), inplace)
-    if activation == "elu" or not (router.fuses and input.dim() == 4 and _suits_kernel(input)):
+    if activation == "elu" or not (router.fuses and input.dim() == 4 and suits_kernel(input)):
         return NotImplemented
     if inplace:
         if not isinstance(block, Fresh):
@@ -77,7 +74,7 @@ def _leaky_relu(router: Router, input: Tensor, negative_slope: float = 0.01, inp
     fused = _activate("leaky_relu", router, input, inplace, negative_slope) if negative_slope > 0 else NotImplemented
     if fused is not NotImplemented:
         return fused
-    return _curve("leaky_relu", router, input, inplace, negative_slope=negative_slope)
+    return curve("leaky_relu", router, input, inplace, negative_slope=negative_slope)
 
 
 def _elu(router: Router, input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Any:
@@ -135,41 +132,8 @@ def _mean_pool(
     )
 
 
-def _is_large(router: Router, x: Any) -> bool:
-    """Whether an activation of `x` gains from the kernel."""
-    return isinstance(x, Tensor) and x.numel() * router.axis.size >= _LEAST_ELEMENTS and _suits_kernel(x)
-
-
-def _suits_kernel(x: Tensor) -> bool:
-    is_float = x.dtype in (torch.float32, torch.float64) or (x.is_cuda and x.is_floating_point())
-    return is_float and x.numel() > 0 and backends.choose(x) != "reference"
-
-
-def _scale(router: Router, input: Any, other: Any, **options: Any) -> Any:
-    """A product with a number waits for an activation, as in `sin(30 * x)`."""
-    x, factor = (input, other) if isinstance(input, Tensor) else (other, input)
-    if options or not isinstance(factor, int | float) or not (router.fuses and _is_large(router, x)):
-        return NotImplemented
-    return router.defer(Scaled(x, factor)) if router.axis.varies(x := resolved(x)) else NotImplemented
-
-
-def _curve(function: str, router: Router, input: Tensor, inplace: bool = False, **options: Any) -> Any:
-    if inplace or "out" in options or not _is_large(router, input):
-        return NotImplemented
-    block, axis = router.open_block(input), router.axis
-    x, scale = block if isinstance(block, Scaled) else (resolved(input), 1.0)
-    if axis.is_batched and not axis.varies(x):
-        return NotImplemented
-    with axis.outside():
-        return axis.give(activation(axis.take(x), function, scale, **options))
-
-
-def _gelu(router: Router, input: Tensor, approximate: str = "none") -> Any:
-    function = {"none": "gelu", "tanh": "gelu_tanh"}.get(approximate)
-    return _curve(function, router, input) if function else NotImplemented
-
-
 FUSING_ROUTES: dict[Any, Callable[..., Any]] = {
+    **ELEMENTWISE_ROUTES,
     fn.batch_norm: _batch_norm,
     torch.batch_norm: lambda router, x, weight, bias, mean, variance, *options: _batch_norm(
         router, x, mean, variance, weight, bias, *options[:3]
@@ -179,11 +143,7 @@ FUSING_ROUTES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.relu_, Tensor.relu_), partial(_activate, "relu", inplace=True)),
     fn.elu: _elu,
     **dict.fromkeys((Tensor.add_, Tensor.__iadd__), _add_in_place),
-    **dict.fromkeys((torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__), _scale),
-    **{getattr(owner, name): partial(_curve, name) for owner in (torch, Tensor) for name in ("sin", "tanh", "sigmoid")},
-    fn.silu: partial(_curve, "silu"),
     fn.leaky_relu: _leaky_relu,
-    fn.gelu: _gelu,
     fn.max_pool2d: _max_pool,
     torch.max_pool2d: _max_pool,
     fn.avg_pool2d: _mean_pool,

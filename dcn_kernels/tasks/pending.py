@@ -10,9 +10,10 @@ from torch import Tensor
 
 from dcn_kernels import internals
 from dcn_kernels.tasks.axis import Unfusable
-from dcn_kernels.tasks.blocks import Conv, Fresh, Normed, Rectified, Scaled
+from dcn_kernels.tasks.blocks import Conv, Fresh, Normed, Rectified
+from dcn_kernels.tasks.elementwise_blocks import Activated, RmsNormed, Scaled, Squares
 
-Block = Conv | Normed | Rectified | Scaled | Fresh
+Block = Conv | Normed | Rectified | Fresh | Scaled | Activated | Squares | RmsNormed
 
 METADATA = frozenset(
     {

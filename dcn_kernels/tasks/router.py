@@ -19,6 +19,7 @@ from dcn_kernels.ops.task_norm import task_norm
 from dcn_kernels.tasks import trees, written_out
 from dcn_kernels.tasks.axis import TaskAxis, Unbatchable, Unfusable
 from dcn_kernels.tasks.blocks import Conv, Normed
+from dcn_kernels.tasks.elementwise_routes import EITHER_PENDING
 from dcn_kernels.tasks.fusing_routes import FUSING_ROUTES, NORM_FUNCTIONS
 from dcn_kernels.tasks.norms import NormLedger
 from dcn_kernels.tasks.pending import METADATA, Block, Pending, modes, resolved
@@ -105,7 +106,9 @@ class Router(TorchFunctionMode):
     def _route(self, func: Any, has_pending: bool, args: Any, kwargs: dict[str, Any]) -> Any:
         innermost = self.axis.is_innermost()
         if (route := FUSING_ROUTES.get(func)) and (innermost or func in NORM_FUNCTIONS):
-            result = route(self, *args[:1], *resolved(args[1:]), **resolved(kwargs))
+            result = route(
+                self, *args[:1], *(args[1:] if func in EITHER_PENDING else resolved(args[1:])), **resolved(kwargs)
+            )
             if result is not NotImplemented:
                 return result
         if has_pending:

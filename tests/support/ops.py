@@ -112,7 +112,9 @@ FUNCTIONS = ("relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "tanh", "sigmoid
 
 def activation(rng, sizes, randn):
     options = {"function": rng.choice(FUNCTIONS), "scale": rng.choice((1.0, 1.0, -2.5)), "negative_slope": 0.2}
-    return Case(partial(dk.activation, **options), [2 * randn(*(rng.choice(sizes) for _ in range(rng.randint(1, 3))))])
+    x = 2 * randn(*(rng.choice(sizes) for _ in range(rng.randint(1, 3))))
+    inputs = [x, randn(*x.shape)] if rng.random() < 0.5 else [x]
+    return Case(lambda x, factor=None: dk.activation(x, factor=factor, **options), inputs)
 
 
 def task_layer_norm(rng, sizes, randn):

@@ -17,6 +17,7 @@ FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {  # in the order of t
 }
 
 
-def activation(x: Tensor, function: int, scale: float, negative_slope: float) -> Tensor:
-    """x [T, n] -> `FUNCTIONS`' function of that number, of `scale * x`."""
-    return list(FUNCTIONS.values())[function](x if scale == 1 else x * scale, negative_slope)
+def activation(x: Tensor, factor: Tensor | None, function: int, scale: float, negative_slope: float) -> Tensor:
+    """x and factor [T, n] -> `FUNCTIONS`' function of that number, of `scale * x`, times `factor`."""
+    y = list(FUNCTIONS.values())[function](x if scale == 1 else x * scale, negative_slope)
+    return y if factor is None else y * factor

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""A function of each element, with its slope and its curvature."""
+"""A function of each element, with its slope and its curvature, times an optional factor."""
 
 from collections.abc import Iterator
 from operator import itemgetter
@@ -7,7 +7,7 @@ from operator import itemgetter
 import triton
 import triton.language as tl
 
-from dcn_kernels.backends.call import FORWARD, Call
+from dcn_kernels.backends.call import Call
 from dcn_kernels.backends.reference.activation import FUNCTIONS
 from dcn_kernels.backends.triton.blocks import load, peel, span, store, wide
 from dcn_kernels.backends.triton.passes import Pass, kernel
@@ -49,33 +49,44 @@ def _curve(z, negative_slope, FUNCTION: tl.constexpr):
     return y, slope, curvature
 
 
-@kernel(writes=["output", "dx"], varying=["steps"])
+@kernel(writes=["output", "dx", "dfactor"], varying=["steps"])
 def _activate(
-    program, x, t_x, grad, output, dx, steps, size, scale, negative_slope,
-    FUNCTION: tl.constexpr, IS_FORWARD: tl.constexpr, BLOCK: tl.constexpr,
+    program, x, factor, t_x, t_factor, grad, output, dx, dfactor, steps, size, scale, negative_slope,
+    FUNCTION: tl.constexpr, ORDER: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     task, block = peel(program, steps)
     element = span(wide(block), BLOCK)
     mask = element < size
     y, slope, curvature = _curve(load(x, task, element, mask) * scale, negative_slope, FUNCTION)
-    if IS_FORWARD:
-        store(output, task, element, mask, y)
-    elif t_x is None:
-        store(dx, task, element, mask, load(grad, task, element, mask) * scale * slope)
+    u, g = load(factor, task, element, mask), load(grad, task, element, mask)
+    if factor is None:
+        u = 1.0
+    if ORDER == 0:
+        store(output, task, element, mask, y * u)
+    elif ORDER == 1:
+        store(dx, task, element, mask, g * scale * slope * u)
+        store(dfactor, task, element, mask, g * y)
     else:
         t_z = load(t_x, task, element, mask) * scale
-        store(output, task, element, mask, t_z * slope)
-        store(dx, task, element, mask, load(grad, task, element, mask) * scale * t_z * curvature)
+        t_y, t_slope = t_z * slope * u, t_z * curvature * u
+        if t_factor is not None:
+            t_u = load(t_factor, task, element, mask)
+            t_y, t_slope = t_y + y * t_u, t_slope + slope * t_u
+        store(output, task, element, mask, t_y)
+        store(dx, task, element, mask, g * scale * t_slope)
+        store(dfactor, task, element, mask, g * t_z * slope)
 
 
 def passes(call: Call) -> Iterator[Pass]:
-    (x,), (t_x,), (dx,) = call.inputs, call.tangents or (None,), call.input_grads or (None,)
+    x, factor = call.inputs
+    (t_x, t_factor), (dx, dfactor) = call.tangents or (None, None), call.input_grads or (None, None)
     assert x is not None
     function, scale, negative_slope = itemgetter("function", "scale", "negative_slope")(call.options)
     tile = fit("activation")
     steps = -(-x.shape[1] // tile["BLOCK"])
     yield _activate(
-        len(x) * steps, x=x, t_x=t_x, grad=call.grad, output=call.output, dx=dx,
+        len(x) * steps, x=x, factor=factor, t_x=t_x, t_factor=t_factor, grad=call.grad,
+        output=call.output, dx=dx, dfactor=dfactor,
         steps=steps, size=x.shape[1], scale=float(scale), negative_slope=float(negative_slope),
-        FUNCTION=list(FUNCTIONS)[int(function)], IS_FORWARD=call.order == FORWARD, **tile,
+        FUNCTION=list(FUNCTIONS)[int(function)], ORDER=call.order, **tile,
     )  # fmt: skip

@@ -91,6 +91,14 @@ def test_each_step():
     assert_replays(lambda *x: [step(*x) for step in STEPS], lambda: torch.randn(2, 6, 4, 5))
 
 
+@pytest.mark.parametrize("shape", [(3, 37, 19), (1, 4001, 9), (2, 9, 4001), (70, 66, 8)])
+def test_transposes_and_short_rows(shape):
+    def step(a):
+        return a.mT.contiguous(), a.transpose(0, 1).contiguous(), a[..., 1:] * a[..., :1] + a[0, 0, 1:]
+
+    assert_replays(step, lambda: [torch.randn(shape)])
+
+
 def test_infinities_and_nans_pass_as_in_torch():
     special = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.0, 1.0])
     assert_replays(lambda *x: [step(*x) for step in STEPS[:10]], lambda: special[torch.randint(5, (2, 6, 4, 5))])

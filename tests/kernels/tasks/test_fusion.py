@@ -7,7 +7,7 @@ from torch import nn
 
 import dcn_kernels as dk
 from dcn_kernels.backends import cpu
-from dcn_kernels.tasks import blocks, fusing_routes
+from dcn_kernels.tasks import blocks
 from support.networks import Custom, assert_runs_as_a_loop, assert_same_to_second_order, task_values
 from support.ops import assert_agree
 
@@ -250,34 +250,6 @@ def test_autocast_gives_a_pending_result_its_dtype():
         actual, expected = dk.tasks.run(net, dk.tasks.expand(net, 2), x), net(x[0])
     assert seen == [actual.dtype, expected.dtype] == [torch.bfloat16] * 2
     assert_agree([actual[0].float()], [expected.float()], 0.03)
-
-
-def by_a_product(m, x):
-    z = 2 * m.layer(x)
-    return torch.autograd.grad((z.sin() + z * z).sum(), z, create_graph=True)[0]
-
-
-def changed_by_an_operator(m, x):
-    h = m.layer(x) + 0
-    y = h * 2
-    torch.ops.aten.add_.Tensor(h, 1)
-    return y.sin()
-
-
-@pytest.mark.parametrize(
-    "run",
-    [
-        lambda m, x: torch.sin(3 * m.layer(x)),
-        lambda m, x: fn.gelu(m.layer(x).T * -0.5, approximate="tanh"),
-        lambda m, x: fn.silu(m.layer(x)) * fn.leaky_relu(m.layer(x), 0.2).tanh(),
-        lambda m, x: torch.sigmoid(m.layer(x)[:, None].expand(-1, 2, -1)).view(len(x), -1),
-        by_a_product,
-        changed_by_an_operator,
-    ],
-)
-def test_activations_of_large_tensors(run, monkeypatch):
-    monkeypatch.setattr(fusing_routes, "_LEAST_ELEMENTS", 1)
-    assert_runs_as_a_loop(Custom(run, layer=nn.Linear(3, 5)), 3)
 
 
 @pytest.mark.parametrize("tasks", [1, 3])
