@@ -157,6 +157,11 @@ def has_hooks(module: nn.Module, pre_hooks: bool = True) -> bool:
     return bool(after or (pre_hooks and module._forward_pre_hooks))
 
 
+def has_global_hooks() -> bool:
+    """Whether any hook is registered for all modules."""
+    return bool(nn.modules.module._has_any_global_hook())
+
+
 def has_gradient_hooks(x: Tensor) -> bool:
     return bool(x._backward_hooks)
 

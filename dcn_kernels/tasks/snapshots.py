@@ -35,6 +35,9 @@ class Attributes:
             if len(table) != len(before) or not all(map(operator.is_, table.values(), before.values()))
         ]
 
+    def unchanged(self) -> bool:
+        return not self._changed_tables()
+
     def changes(self) -> list[Place]:
         """The places that have been bound to something else since."""
         return [place for table, before in self._changed_tables() for place in _rebound(table, before)]
@@ -92,7 +95,8 @@ def host_draws(generators: list[Any]) -> tuple[Any, ...]:
 class Circumstances:
     """A module's attributes, the random generators, autocast and the backend, as they are now."""
 
-    def __init__(self, module: nn.Module, device: torch.device) -> None:
+    def __init__(self, module: nn.Module, device: torch.device, may_draw: bool = True) -> None:
+        """Without `may_draw`, the module is known to use no random generator but torch's global one."""
         self._module, self._device = module, device
         self.modules = list(module.modules())
         tables = (internals.tensor_tables(each)[0] for each in self.modules)
@@ -100,9 +104,9 @@ class Circumstances:
         self._attributes, self._backend = Attributes(self.modules), backends.selected()
         self._autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
         self._versions = [(each, internals.version(each)) for each in self.parameters]
-        self._generators = own_generators(self.modules)
+        self._generators = own_generators(self.modules) if may_draw else []
         self._states = [(own, _GENERATORS[type(own)][0](own)) for own in self._generators]
-        self._draws, self._random = host_draws(self._generators), torch.get_rng_state()
+        self._draws, self._random = host_draws(self._generators) if may_draw else (), torch.get_rng_state()
         self._device_random = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
 
     @contextmanager
@@ -126,7 +130,7 @@ class Circumstances:
 
     def reseed(self) -> bool:
         """Puts back the random generators alone. Returns whether any that is not torch's had been used."""
-        if has_drawn := host_draws(self._generators) != self._draws:
+        if has_drawn := bool(self._draws) and host_draws(self._generators) != self._draws:
             python, (kind, keys, position, has_gauss, gauss), _ = self._draws
             random.setstate(python)
             np.random.set_state((kind, np.frombuffer(keys, np.uint32), position, has_gauss, gauss))

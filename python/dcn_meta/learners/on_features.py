@@ -34,6 +34,15 @@ class OnFeatures(Learner[Any]):
         self.embedding, self.learner, self.classifier = embedding, learner, nn.Linear(features, classes)
         self.any_ways = learner.any_ways  # type: ignore[misc]
 
+    @property
+    def replay(self) -> bool:
+        """That of `learner`."""
+        return getattr(self.learner, "replay", True)
+
+    @replay.setter
+    def replay(self, value: bool) -> None:
+        self.learner.replay = value  # type: ignore[assignment]
+
     def adapt(self, support_x: Tasks, support_y: Tasks) -> Any:
         return self.learner.adapt(self._embed(check_inputs("support_x", support_x)[0]), support_y)
 

@@ -1,12 +1,14 @@
 """Calls of a learner, repeated without Python or autograd, and without being asked.
 
 What a user's code does can depend on anything. So each call first rehearses that code once, on one task, and a
-recording is used only if the rehearsal makes the very calls that it made when the recording began.
+recording is used only if the rehearsal makes the very calls that it made when the recording began. A learner
+made only of torch's layers and ours needs no more rehearsals, for as long as nothing in it is replaced.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -19,7 +21,7 @@ from dcn_kernels.nn import DCNLayer, GeneratedLayer
 from dcn_kernels.tasks import trees
 from dcn_kernels.tasks.norms import NORMS, STOCK_FORWARDS
 from dcn_kernels.tasks.runner import as_written, keeps_tensors
-from dcn_kernels.tasks.snapshots import Attributes, Circumstances, exclusive
+from dcn_kernels.tasks.snapshots import Attributes, Circumstances, exclusive, own_generators
 from dcn_kernels.tasks.weights import Assigned
 from dcn_meta.learners.groups import Finished, can_finish_early, reach
 
@@ -27,6 +29,7 @@ PATIENCE = 2
 """How many calls of one kind run as they are before any is rehearsed."""
 
 _MOST_KINDS = 4
+_STOCK_HOMES = ("torch.nn.modules.", "torch.nn.functional", "dcn_kernels.", "dcn_meta.")
 _RECORDING_CALLS, _WORTHWHILE = 3, 20
 
 Batch = tuple[Any, ...]
@@ -34,6 +37,27 @@ Batch = tuple[Any, ...]
 
 class _Outsider(Exception):
     """The loss depends on a tensor that needs a gradient and is not a parameter of the learner."""
+
+
+class _Stock:
+    """Modules that run no code but torch's and ours, so that their attributes alone say what they do."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._modules, self._attributes = modules, Attributes(modules)
+        self._forwards = [type(module).forward for module in modules]
+
+    @staticmethod
+    def of(modules: list[nn.Module]) -> _Stock | None:
+        code = (x for m in modules for x in (type(m), type(m).forward, *vars(m).values()) if callable(x))
+        homes = (
+            x.__globals__["__name__"] if isinstance(x, FunctionType) else getattr(x, "__module__", None) for x in code
+        )
+        is_stock = all(str(home).startswith(_STOCK_HOMES) for home in homes) and not own_generators(modules)
+        return _Stock(modules) if is_stock else None
+
+    def still_holds(self, modules: list[nn.Module]) -> bool:
+        is_same = modules == self._modules and [type(module).forward for module in modules] == self._forwards
+        return is_same and self._attributes.unchanged() and can_rehearse(modules) and not internals.has_global_hooks()
 
 
 class _Kind:
@@ -44,11 +68,14 @@ class _Kind:
         self.rehearsals = self.replays = 0
         self.trace: Trace | None = None
         self.captured: Captured[Any] | None = None
+        self.stock: _Stock | None = None
+        self.parameters: list[int] = []
 
     def back_off(self) -> None:
         """Drops the recording. Unless it has paid for itself, the next attempt comes much later."""
         self.patience = PATIENCE if self.replays >= _WORTHWHILE else 8 * self.patience
         self.trace, self.captured, self.plain_calls, self.rehearsals, self.replays = None, None, 0, 0, 0
+        self.stock = None
 
 
 class Replays:
@@ -73,27 +100,33 @@ class Replays:
                 del self._kinds[next(iter(self._kinds))]
             if kind.plain_calls < kind.patience:
                 kind.plain_calls += 1
-            elif (result := self._replayed(kind, learner, method, batch)) is not None:
+            elif (result := self._replayed(kind, learner, method, batch, inputs)) is not None:
                 return result
         return method(*batch)
 
-    def _replayed(self, kind: _Kind, learner: Any, method: Callable[..., Any], batch: Batch) -> Any:
+    def _replayed(
+        self, kind: _Kind, learner: Any, method: Callable[..., Any], batch: Batch, inputs: list[Tensor]
+    ) -> Any:
         """None if the call must run as it is."""
-        tracked, inputs = learner._tracks_gradients(), trees.tensors(batch)
-        circumstances = Circumstances(learner, inputs[0].device)
+        tracked, device = learner._tracks_gradients(), inputs[0].device
+        is_stock = kind.stock is not None and kind.stock.still_holds(list(learner.modules()))
+        circumstances = Circumstances(learner, device, may_draw=not is_stock)
         parameters = [each for each in circumstances.parameters if each.requires_grad] if tracked else []
-        is_possible = (kind.captured or learner._can_replay(batch)) and can_finish_early(parameters, inputs[0].device)
+        is_possible = (kind.captured or learner._can_replay(batch)) and can_finish_early(parameters, device)
         trace = None
         if is_possible and (parameters or not tracked):
             # Two real rehearsals must agree first: what a trace cannot see differs between them.
-            trace = _rehearse(learner, batch, circumstances, kind.trace if kind.rehearsals > 1 else None)
-        if trace is not None:
-            trace.calls.append(list(map(id, parameters)))
-        if trace is None or (kind.trace is not None and trace.calls != kind.trace.calls):
+            earlier = kind.trace if kind.rehearsals > 1 else None
+            trace = kind.trace if is_stock else _rehearse(learner, batch, circumstances, earlier)
+        if trace is not None and kind.captured is None:
+            kind.trace, kind.parameters = trace, list(map(id, parameters))
+            kind.captured = Captured(_as_step(method, batch, parameters), is_ours=True)
+        if not (trace and kind.trace and kind.captured) or (trace.calls, list(map(id, parameters))) != (
+            kind.trace.calls,
+            kind.parameters,
+        ):
             kind.back_off()
             return None
-        if kind.captured is None:
-            kind.trace, kind.captured = trace, Captured(_as_step(method, batch, parameters), is_ours=True)
         try:
             with torch.inference_mode(False), torch.set_grad_enabled(tracked):
                 result, grads = kind.captured(*inputs)
@@ -103,6 +136,8 @@ class Replays:
             return None
         self.active = kind.captured.active
         kind.rehearsals, kind.replays = kind.rehearsals + 1, kind.replays + self.active
+        if not self.active or (not is_stock and (kind.stock or kind.replays == 1)):
+            kind.stock = _Stock.of(circumstances.modules) if self.active else None
         if kind.captured.obstacle or kind.rehearsals - kind.replays > _RECORDING_CALLS:
             kind.back_off()
 

@@ -13,6 +13,7 @@ from dcn_kernels.backends import cpu
 from dcn_kernels.graphs import stretches
 from dcn_meta import MAML
 from dcn_meta.learners import memory, replays
+from dcn_meta.learners.on_features import OnFeatures
 from support.learners import INNER_LOOP, METHODS, jittered, random_episodes, small_spec
 from support.networks import Custom, episodes
 from support.plain_loop import assert_close, plain_loss, with_gradients
@@ -127,6 +128,47 @@ def test_a_replay_is_never_stale(change, monkeypatch):
     assert assert_as_without_replays(monkeypatch, make, [episodes(4) for _ in range(CALLS + 3)], between)[CALLS - 1]
 
 
+def make_stock():
+    return MAML(make().net.body, 2, 0.1, step_weights=[0.5, 0.5])
+
+
+def hook_all_modules(learner, monkeypatch):
+    hooks = {0: lambda module, inputs, output: 2 * output if type(module) is nn.Tanh else None}
+    monkeypatch.setattr(nn.modules.module, "_global_forward_hooks", hooks)
+
+
+STOCK_CHANGES = {
+    **{name: lambda learner, _, name=name: CHANGES[name](learner) for name in ("the loss", "lr", "a step's weight")},
+    **{name: lambda learner, _, name=name: CHANGES[name](learner) for name in ("batch_norm", "new memory", "a hook")},
+    "dropout": lambda learner, _: setattr(learner.net[2], "p", 0.6),
+    "a norm's mode": lambda learner, _: learner.net[1].eval(),
+    "a buffer": lambda learner, _: setattr(learner.net[1], "running_mean", torch.ones(5).double()),
+    "a layer": lambda learner, _: learner.net.__setitem__(3, nn.ReLU()),
+    "a layer of one's own": lambda learner, _: learner.net.append(Custom(lambda m, x: x * random.random())),
+    "freezing": lambda learner, _: learner.net[0].requires_grad_(False),
+    "a layer's forward": lambda learner, _: setattr(learner.net[3], "forward", lambda x: Reversed.apply(x)),
+    "a class's forward": lambda _, patch: patch.setattr(nn.Tanh, "forward", lambda self, x: x.sin()),
+    "a global hook": hook_all_modules,
+}
+
+
+@pytest.mark.parametrize("change", STOCK_CHANGES)
+def test_stock_layers_are_not_rehearsed_again_and_never_stale(change, monkeypatch):
+    rehearsals, rehearse = [], replays._rehearse
+    monkeypatch.setattr(replays, "_rehearse", lambda *arguments: (rehearsals.append(1), rehearse(*arguments))[1])
+
+    def between(learner, index):
+        if index == 0:
+            patch.undo()
+        if index == CALLS:
+            assert len(rehearsals) == 3 or replays.PATIENCE > CALLS
+            STOCK_CHANGES[change](learner, patch)
+
+    with monkeypatch.context() as patch:
+        batches = [episodes(4) for _ in range(CALLS + 3)]
+        assert assert_as_without_replays(monkeypatch, make_stock, batches, between)[CALLS - 1]
+
+
 ARRAY = np.ones(4)
 
 
@@ -212,3 +254,12 @@ def test_a_replay_leaves_gradients_to_accumulate():
         with torch.no_grad():
             learner.net[0].weight += 0.1
     assert learner._replays.active
+
+
+def test_replay_can_be_turned_off_from_outside_an_embedding():
+    learner = OnFeatures(nn.Linear(4, 4), make_stock(), 4, 7).double().eval()
+    for replay in (True, False):
+        learner.replay = replay
+        for _ in range(CALLS):
+            learner(*episodes(4)[:3])
+        assert learner.learner._replays.active == learner.replay == replay
