@@ -84,8 +84,8 @@ DCN_INLINE V sinusoid(V x) {
       const V shifted = (kCosine ? x * kInverse + 0.5f : x * kInverse) + kRound;
       const V n = kCosine ? shifted - kRound - 0.5f : shifted - kRound;
       const V r = ((x - n * 3.140625f) - n * 9.67502593994140625e-4f) - n * 1.5099579909783764e-7f, square = r * r;
-      constexpr float kSeries[] = {-0.166666592f, 0.00833305772f, -0.000198090045f,
-                                   2.6044867e-06f};  // a least-squares fit of (sin(r) - r) / r**3
+      // A least-squares fit of (sin(r) - r) / r**3, which gives exactly 1 at pi / 2.
+      constexpr float kSeries[] = {-0.166666582f, 0.00833303854f, -0.000198075679f, 2.60123466e-06f};
       return (V)((Mask<V>)(r + r * square * polynomial(square, kSeries)) ^ ((Mask<V>)shifted << 31));
     }
   }
