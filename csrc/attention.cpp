@@ -47,8 +47,8 @@ class Attention {
       : call(call), H(call.inputs[kQuery].size[1]), L(call.inputs[kQuery].size[2]), E(call.inputs[kQuery].size[3]),
         G(call.inputs[kKey].size[1]), length(call.inputs[kKey].size[2]), F(call.inputs[kValue].size[3]),
         step((vectors<S>(length) | 1) * lanes), causal(call.option("causal")), dual(call.order == kDoubleBackward),
-        strip(least(
-            L, 24 * most(1, least(causal && L <= 256 ? 1 : 4, (kStripBytes >> call.order) / (24 * step * sizeof(S)))))),
+        strip(least(L, 24 * most(1, least(causal ? least(4, ceil_div(L, 256)) : 4,
+                                          (kStripBytes >> call.order) / (24 * step * sizeof(S)))))),
         key(true, length, E, step), value(true, length, F, step), t_key(call.tangents[kKey].data, length, E, step),
         t_value(call.tangents[kValue].data, length, F, step), P(strip * step),
         dP(call.order == kForward ? 0 : strip * step), tP(dual ? strip * step : 0), tdP(tP.size()), inverses(strip),

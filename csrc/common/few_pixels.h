@@ -12,7 +12,8 @@ class FewPixels {
   static bool pays(Int images, const Axis& y, const Axis& x, Int channels, Int outputs) {
     const Int pixels = images * y.count * x.count;
     if (channels < 32 || channels % kLanes<S>) return false;
-    if (y.pointwise() && x.pointwise()) return pixels <= least(80, outputs) && channels * outputs >= 1 << 17;
+    if (y.pointwise() && x.pointwise())
+      return pixels <= least(80, outputs) && channels >= 128 && channels * outputs >= 1 << 17;
     if (pixels <= least(160, 3 * outputs)) return true;
     return pixels <= 512 && 3 * products(images, y, x) <= 2 * pixels * y.taps * x.taps;  // much of it is padding
   }
@@ -46,8 +47,10 @@ class FewPixels {
       for (Int o = first; o < last && seen; o += kStrip<S>) {
         const Int width = least(kStrip<S>, last - o), corner = (tap * O_ + o) * C_;
         transpose<S>(filters + corner, C_, block_, kStrip<S>, width, C_, true);
-        gemm<S>({seen, width, C_, source, sources_.data(), 1, block_, kStrip<S>, output + o, inside_.data(),
-                 Start<S>::adding(true), 0, false, after(filters, corner + width * C_, kStrip<S>)});
+        gemm<S>(
+            {seen, width, C_, source, sources_.data(), 1, block_, kStrip<S>, output + o, inside_.data(),
+             Start<S>::adding(true), 0, false,
+             upcoming(filters, o + width < last ? tap * O_ + o + width : (tap + 1) * O_ + first, kStrip<S>, {0, C_})});
       }
     }
   }
@@ -66,7 +69,7 @@ class FewPixels {
         if (is_reused) copy_padded<S>(block, C_, block_, pitch_, depth, width);
         gemm<S>({seen, width, depth, grad + o, inside_.data(), 1, is_reused ? block_.data() : block,
                  is_reused ? pitch_ : C_, dx + first, sources_.data(), Start<S>::adding(true), 0, false,
-                 after(filters, (tap * O_ + o + depth) * C_, width < C_ ? 0 : kBlock)});
+                 upcoming(filters, tap * O_ + o + depth, kBlock, {first, first + width})});
       }
     }
   }
@@ -98,8 +101,9 @@ class FewPixels {
  private:
   static constexpr Int kBlock = 48;  // filters at a time
 
-  Upcoming<S> after(const S* filters, Int offset, Int count) const {
-    return {filters + offset, least(count * C_, y_.taps * x_.taps * O_ * C_ - offset)};
+  // Up to `count` filters from number `first` on, counted through all the taps.
+  Upcoming<S> upcoming(const S* filters, Int first, Int count, Range channels) const {
+    return {filters + first * C_ + channels.begin, least(count, y_.taps * x_.taps * O_ - first), channels.size(), C_};
   }
 
   // Lists the output pixels whose `tap` is inside the image, times `unit`, and where it reads. Returns their number.

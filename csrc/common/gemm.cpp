@@ -3,6 +3,12 @@
 namespace dcn::DCN_ISA {
 namespace {
 
+template <class S>
+DCN_INLINE void prefetch(const Upcoming<S>& matrix, Int row, Int end) {
+  for (; row < least(end, matrix.rows); ++row)
+    for (Int i = 0; i < matrix.columns; i += kLine<S>) __builtin_prefetch(matrix.corner + row * matrix.step + i, 0, 2);
+}
+
 // The rows from `row` on, kRows at a time, of kVectors vectors of columns. A tile's sums stay in registers.
 // With `kWhole`, every tile is full and the rows of c are evenly spaced, which matters most to a shallow product.
 template <class S, int kRows, int kVectors, bool kTable, bool kWhole>
@@ -15,18 +21,13 @@ __attribute__((noinline)) void tiles(const Product<S>& p, Int row, Int end, Int 
   const auto kind = p.start.kind;
   const Offsets a_rows = p.a_rows, c_rows = kWhole ? p.c_rows.step : p.c_rows;
   S* const first = p.c + column;
-  Int ahead = 0, burst = 0;
-  if (p.upcoming.size) {
-    const float per_result = float(p.upcoming.size) / (p.rows * padded<S>(p.columns));
-    ahead = per_result * (column * p.rows + row * kVectors * lanes),
-    burst = per_result * (kRows * kVectors * lanes) + 1;
+  float due = 0, per_tile = 0;  // rows of the upcoming matrix
+  if (p.upcoming.rows > 0) {
+    const float per_result = float(p.upcoming.rows) / (p.rows * padded<S>(p.columns));
+    due = per_result * (column * p.rows + row * kVectors * lanes), per_tile = per_result * (kRows * kVectors * lanes);
   }
   for (; row < end; row += kRows) {
-    if (burst) {
-      for (Int i = ahead; i < least(ahead + burst, p.upcoming.size); i += kLine<S>)
-        __builtin_prefetch(p.upcoming.data + i, 0, 2);
-      ahead += burst;
-    }
+    if (per_tile) prefetch(p.upcoming, due, due + per_tile), due += per_tile;
     // A short tile repeats its last row.
     const auto index = [=](int r) DCN_LAMBDA { return kWhole ? row + r : least(row + r, end - 1); };
     const auto c = [=](int r, int v) DCN_LAMBDA { return first + c_rows[index(r)] + v * lanes; };
@@ -43,8 +44,8 @@ __attribute__((noinline)) void tiles(const Product<S>& p, Int row, Int end, Int 
     else fill([&](int, int v) DCN_LAMBDA { return load(p.start.bias + column + v * lanes, width(v)); });
 
     if (p.cold) {  // this tile's results, or the next tile's if they are read first
-      const Int later = kind == Start<S>::kOutput && row + kRows < end ? kRows : 0;
-      each([&](int r, int v) DCN_LAMBDA { __builtin_prefetch(c(r + later, v), 1); });
+      const Int ahead = kind == Start<S>::kOutput && row + kRows < end ? kRows : 0;
+      each([&](int r, int v) DCN_LAMBDA { __builtin_prefetch(c(r + ahead, v), 1); });
     }
 
     const S* a[kRows];

@@ -26,11 +26,17 @@ struct Start {
   static Start by_column(const S* bias) { return {bias ? kColumnBias : kZero, bias}; }
 };
 
-// Memory that the next product needs. This one brings it into L2, a few lines with each tile.
+// A matrix that a later product needs. This one brings it into L2, a few rows with each tile.
 template <class S>
 struct Upcoming {
-  const S* data = nullptr;
-  Int size = 0;
+  const S* corner = nullptr;
+  Int rows = 0, columns = 0, step = 0;
+
+  // One of `count` runs of its rows.
+  Upcoming part(Int index, Int count) const {
+    const Int first = rows * index / count;
+    return {corner + first * step, rows * (index + 1) / count - first, columns, step};
+  }
 };
 
 // c[c_rows[r] + j] = start + sum over k of a[a_rows[r] + a_depth[k]] * b[k * b_step + j].

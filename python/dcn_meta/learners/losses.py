@@ -43,6 +43,8 @@ def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
             f"integer targets are class labels, of shape {tuple(logits.shape[2:])} per sample for outputs of shape "
             f"{tuple(logits.shape[1:])}, not {tuple(labels.shape[1:])}; regression targets must be floating point"
         )
+    if logits.dim() > 2 and logits.movedim(1, -1).is_contiguous():  # as a language model's are; torch would copy them
+        logits, labels = logits.movedim(1, -1).flatten(0, -2), labels.flatten()
     try:
         return fn.cross_entropy(logits, labels.long(), ignore_index=-(2**63))  # torch would skip labels of -100
     except IndexError as error:
