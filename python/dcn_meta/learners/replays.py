@@ -8,7 +8,6 @@ made only of torch's layers and ours needs no more rehearsals, for as long as no
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -21,15 +20,15 @@ from dcn_kernels.nn import DCNLayer, GeneratedLayer
 from dcn_kernels.tasks import trees
 from dcn_kernels.tasks.norms import NORMS, STOCK_FORWARDS
 from dcn_kernels.tasks.runner import as_written, keeps_tensors
-from dcn_kernels.tasks.snapshots import Attributes, Circumstances, exclusive, own_generators
+from dcn_kernels.tasks.snapshots import Attributes, Circumstances, exclusive
 from dcn_kernels.tasks.weights import Assigned
 from dcn_meta.learners.groups import Finished, can_finish_early, reach
+from dcn_meta.learners.stock import Stock
 
 PATIENCE = 2
 """How many calls of one kind run as they are before any is rehearsed."""
 
 _MOST_KINDS = 4
-_STOCK_HOMES = ("torch.nn.modules.", "torch.nn.functional", "dcn_kernels.", "dcn_meta.")
 _RECORDING_CALLS, _WORTHWHILE = 3, 20
 
 Batch = tuple[Any, ...]
@@ -37,27 +36,6 @@ Batch = tuple[Any, ...]
 
 class _Outsider(Exception):
     """The loss depends on a tensor that needs a gradient and is not a parameter of the learner."""
-
-
-class _Stock:
-    """Modules that run no code but torch's and ours, so that their attributes alone say what they do."""
-
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self._modules, self._attributes = modules, Attributes(modules)
-        self._forwards = [type(module).forward for module in modules]
-
-    @staticmethod
-    def of(modules: list[nn.Module]) -> _Stock | None:
-        code = (x for m in modules for x in (type(m), type(m).forward, *vars(m).values()) if callable(x))
-        homes = (
-            x.__globals__["__name__"] if isinstance(x, FunctionType) else getattr(x, "__module__", None) for x in code
-        )
-        is_stock = all(str(home).startswith(_STOCK_HOMES) for home in homes) and not own_generators(modules)
-        return _Stock(modules) if is_stock else None
-
-    def still_holds(self, modules: list[nn.Module]) -> bool:
-        is_same = modules == self._modules and [type(module).forward for module in modules] == self._forwards
-        return is_same and self._attributes.unchanged() and can_rehearse(modules) and not internals.has_global_hooks()
 
 
 class _Kind:
@@ -68,8 +46,7 @@ class _Kind:
         self.rehearsals = self.replays = 0
         self.trace: Trace | None = None
         self.captured: Captured[Any] | None = None
-        self.stock: _Stock | None = None
-        self.parameters: list[int] = []
+        self.stock: Stock | None = None
 
     def back_off(self) -> None:
         """Drops the recording. Unless it has paid for itself, the next attempt comes much later."""
@@ -109,24 +86,21 @@ class Replays:
     ) -> Any:
         """None if the call must run as it is."""
         tracked, device = learner._tracks_gradients(), inputs[0].device
-        is_stock = kind.stock is not None and kind.stock.still_holds(list(learner.modules()))
+        is_stock = kind.stock is not None and kind.stock.unchanged()
         circumstances = Circumstances(learner, device, may_draw=not is_stock)
         parameters = [each for each in circumstances.parameters if each.requires_grad] if tracked else []
         is_possible = (kind.captured or learner._can_replay(batch)) and can_finish_early(parameters, device)
-        trace = None
-        if is_possible and (parameters or not tracked):
+        trace = kind.trace if is_possible and is_stock else None
+        if is_possible and not is_stock and (parameters or not tracked):
             # Two real rehearsals must agree first: what a trace cannot see differs between them.
-            earlier = kind.trace if kind.rehearsals > 1 else None
-            trace = kind.trace if is_stock else _rehearse(learner, batch, circumstances, earlier)
-        if trace is not None and kind.captured is None:
-            kind.trace, kind.parameters = trace, list(map(id, parameters))
-            kind.captured = Captured(_as_step(method, batch, parameters), is_ours=True)
-        if not (trace and kind.trace and kind.captured) or (trace.calls, list(map(id, parameters))) != (
-            kind.trace.calls,
-            kind.parameters,
-        ):
+            trace = _rehearse(learner, batch, circumstances, kind.trace if kind.rehearsals > 1 else None)
+            if trace is not None:
+                trace.calls.append(list(map(id, parameters)))
+        if trace is None or (kind.trace is not None and trace.calls != kind.trace.calls):
             kind.back_off()
             return None
+        if kind.captured is None:
+            kind.trace, kind.captured = trace, Captured(_as_step(method, batch, parameters), is_ours=True)
         try:
             with torch.inference_mode(False), torch.set_grad_enabled(tracked):
                 result, grads = kind.captured(*inputs)
@@ -136,8 +110,10 @@ class Replays:
             return None
         self.active = kind.captured.active
         kind.rehearsals, kind.replays = kind.rehearsals + 1, kind.replays + self.active
-        if not self.active or (not is_stock and (kind.stock or kind.replays == 1)):
-            kind.stock = _Stock.of(circumstances.modules) if self.active else None
+        if not self.active:
+            kind.stock = None
+        elif not is_stock and (kind.replays == 1 or kind.stock):  # other learners are looked at only once
+            kind.stock = Stock.of(learner)
         if kind.captured.obstacle or kind.rehearsals - kind.replays > _RECORDING_CALLS:
             kind.back_off()
 
