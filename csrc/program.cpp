@@ -28,6 +28,7 @@ DCN_INLINE Vec<S> evaluate(Read x) {
   if constexpr (kF == kScaledDifference) return x(4) * (x(1) - x(2)) * x(3);
 }
 
+// With the output. The formulas are listed in order of this count, but for `kRectify`.
 constexpr int count_operands(Formula formula) {
   return formula == kCopy || formula == kRectify ? 2 : formula <= kDivide ? 3 : formula <= kMultiplyAdd ? 4 : 5;
 }

@@ -137,7 +137,8 @@ class TaskConv2d {
 
   bool has_few_pixels() const { return FewPixels<S>::pays(N, y, x, C, O); }
 
-  // Whether `FewPixels` is faster even if `Winograd` applies, which must transform the filters.
+  // Whether `FewPixels` is faster even if `Winograd` applies, which makes 36 products a tile and spends as much as
+  // 450 on transforming the filters.
   bool prefers_few_pixels() const {
     const Int tiles = N * ceil_div(y.count, 4) * ceil_div(x.count, 4);
     return has_few_pixels() && FewPixels<S>::products(N, y, x) < 36 * tiles + 450;

@@ -84,9 +84,10 @@ DCN_INLINE V sinusoid(V x) {
       const V shifted = (kCosine ? x * kInverse + 0.5f : x * kInverse) + kRound;
       const V n = kCosine ? shifted - kRound - 0.5f : shifted - kRound;
       const V r = ((x - n * 3.140625f) - n * 9.67502593994140625e-4f) - n * 1.5099579909783764e-7f, square = r * r;
-      // A least-squares fit of (sin(r) - r) / r**3, which gives exactly 1 at pi / 2.
+      // A least-squares fit of (sin(r) - r) / r**3, which gives exactly 1 at pi / 2. Near there it can round past 1.
       constexpr float kSeries[] = {-0.166666582f, 0.00833303854f, -0.000198075679f, 2.60123466e-06f};
-      return (V)((Mask<V>)(r + r * square * polynomial(square, kSeries)) ^ ((Mask<V>)shifted << 31));
+      const V sine = smaller(splat(1.f), larger(splat(-1.f), r + r * square * polynomial(square, kSeries)));
+      return (V)((Mask<V>)sine ^ ((Mask<V>)shifted << 31));
     }
   }
   return each_lane(x, [](double lane) { return kCosine ? __builtin_cos(lane) : __builtin_sin(lane); });

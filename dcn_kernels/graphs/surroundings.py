@@ -72,7 +72,10 @@ class Surroundings:
             torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
             backends.selected(),
             torch.get_num_threads(),
-            [(x.data_ptr(), x.requires_grad, internals.has_gradient_hooks(x)) for x in self._tensors],
+            [
+                (x.data_ptr(), x.shape, x.stride(), x.requires_grad, internals.has_gradient_hooks(x))
+                for x in self._tensors
+            ],
             [self._grad_read(leaf.grad) for leaf in self._grads],
             [id(each) if isinstance(each, Tensor | list) else each for group in groups for each in group.values()],
         ]

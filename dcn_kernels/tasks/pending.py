@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,26 +25,33 @@ METADATA = frozenset(
 """What a network can ask of a pending tensor without its being computed."""
 
 
+class Modes(NamedTuple):
+    """What decides how an op runs, besides its arguments."""
+
+    grad_enabled: bool
+    autocast: torch.dtype | None
+    inference: bool
+
+
 class Pending(Tensor):
     """Stands for the result of `block`, which is computed when anything needs its values."""
 
     block: Block
     value: Tensor | None
     compute: Callable[[Block], Tensor]
-    modes: tuple[Any, ...]
+    modes: Modes
+    device_type: str
 
     @staticmethod
     def of(block: Block, like: Tensor, dtype: torch.dtype, compute: Callable[[Block], Tensor]) -> Pending:
         pending = internals.placeholder(Pending, block.shape, like, dtype)
         pending.block, pending.value, pending.compute, pending.modes = block, None, compute, modes(like)
+        pending.device_type = like.device.type
         return pending
 
     def resolve(self) -> Tensor:
         if self.value is None:
-            (grad_enabled, *autocast), first = self.modes, self.block.x
-            if autocast != list(modes(first.x if isinstance(first, Conv) else first)[1:]):
-                raise Unfusable("autocast changed")
-            with torch.set_grad_enabled(grad_enabled):
+            with _under(self.modes, self.device_type):
                 self.value = self.compute(self.block)
             del self.block, self.compute
         return self.value
@@ -51,8 +59,7 @@ class Pending(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in METADATA or func == Tensor.requires_grad.__get__:  # type: ignore[attr-defined]  # `capture` asks
-            with internals.without_subclasses():
-                return func(*args, **(kwargs or {}))
+            return ask(func, args, kwargs or {})
         return func(*resolved(args), **resolved(kwargs or {}))
 
     @classmethod
@@ -60,11 +67,32 @@ class Pending(Tensor):
         raise Unfusable(f"{func} was called from outside Python")
 
 
-def modes(x: Tensor) -> tuple[Any, ...]:
-    """Whether gradients are recorded, and autocast's dtype if it is on."""
-    device = x.device.type
-    autocast = device != "meta" and torch.is_autocast_enabled(device)
-    return torch.is_grad_enabled(), torch.get_autocast_dtype(device) if autocast else None
+def ask(question: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """One of `METADATA`. A value that has been computed may since have been reshaped in place."""
+    x, *rest = args
+    with internals.without_subclasses():
+        return question(x.value if type(x) is Pending and x.value is not None else x, *rest, **kwargs)
+
+
+def modes(x: Tensor) -> Modes:
+    return _modes_on(x.device.type)
+
+
+def _modes_on(device: str) -> Modes:
+    autocast = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
+    return Modes(torch.is_grad_enabled(), autocast, torch.is_inference_mode_enabled())
+
+
+@contextmanager
+def _under(wanted: Modes, device: str) -> Iterator[None]:
+    now = _modes_on(device)
+    with ExitStack() as stack:
+        if wanted.inference != now.inference:
+            stack.enter_context(torch.inference_mode(wanted.inference))
+        if wanted.autocast != now.autocast:
+            stack.enter_context(torch.autocast(device, wanted.autocast, wanted.autocast is not None))
+        stack.enter_context(torch.set_grad_enabled(wanted.grad_enabled))
+        yield
 
 
 def resolved(arguments: Any) -> Any:

@@ -22,7 +22,7 @@ from dcn_kernels.tasks.blocks import Conv, Normed
 from dcn_kernels.tasks.elementwise_routes import EITHER_PENDING
 from dcn_kernels.tasks.fusing_routes import FUSING_ROUTES, NORM_FUNCTIONS
 from dcn_kernels.tasks.norms import NormLedger
-from dcn_kernels.tasks.pending import METADATA, Block, Pending, modes, resolved
+from dcn_kernels.tasks.pending import METADATA, Block, Pending, ask, modes, resolved
 from dcn_kernels.tasks.routes import ROUTES
 
 # Whether these share memory with their input depends on its layout.
@@ -71,8 +71,7 @@ class Router(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in METADATA:
-            with internals.without_subclasses():
-                return func(*args, **kwargs)
+            return ask(func, args, kwargs)
         try:
             if internals.saved_tensor_hooks() == self._hooks:
                 return self._noted(self._route(func, Pending in types, args, kwargs))
@@ -194,7 +193,7 @@ class Router(TorchFunctionMode):
             return self.compute(block)
         conv = block if isinstance(block, Conv) else block.x
         x = conv.x if isinstance(conv, Conv) else conv
-        autocast = modes(x)[1] if isinstance(conv, Conv) and x.dtype != torch.float64 else None
+        autocast = modes(x).autocast if isinstance(conv, Conv) and x.dtype != torch.float64 else None
         pending = Pending.of(block, x, autocast or x.dtype, self.compute)
         self._pending.append(weakref.ref(pending))
         return pending

@@ -55,7 +55,7 @@ def _shared_linear(router: Router, input: Tensor, weight: Tensor, bias: Tensor |
     rows = axis.size * input.numel() // input.shape[-1]
     if min(rows, *weight.shape) < 32 or rows * weight.numel() < _LEAST_PRODUCTS:
         return NotImplemented
-    if axis.varies(bias) or (axis.is_batched and not axis.varies(input)) or modes(input)[1]:
+    if axis.varies(bias) or (axis.is_batched and not axis.varies(input)) or modes(input).autocast:
         return NotImplemented
     if not all(_is_plain_float32(x) for x in (input, weight)):
         return NotImplemented
@@ -135,7 +135,7 @@ def _layer_norm(
     affine = [x for x in (weight, bias) if x is not None]
     if not shape or input.shape[-len(shape) :] != shape or any(x.shape != shape for x in affine):
         return NotImplemented
-    autocast = modes(input)[1]
+    autocast = modes(input).autocast
     if not _suits_kernels(input, input) or not (autocast or all(x.dtype == input.dtype for x in affine)):
         return NotImplemented
     if axis.is_batched and not axis.varies(input, weight, bias):

@@ -47,12 +47,13 @@ class _Kind:
         self.trace: Trace | None = None
         self.captured: Captured[Any] | None = None
         self.stock: Stock | None = None
+        self.may_be_stock = True
 
     def back_off(self) -> None:
         """Drops the recording. Unless it has paid for itself, the next attempt comes much later."""
         self.patience = PATIENCE if self.replays >= _WORTHWHILE else 8 * self.patience
         self.trace, self.captured, self.plain_calls, self.rehearsals, self.replays = None, None, 0, 0, 0
-        self.stock = None
+        self.stock, self.may_be_stock = None, True
 
 
 class Replays:
@@ -112,8 +113,9 @@ class Replays:
         kind.rehearsals, kind.replays = kind.rehearsals + 1, kind.replays + self.active
         if not self.active:
             kind.stock = None
-        elif not is_stock and (kind.replays == 1 or kind.stock):  # other learners are looked at only once
+        elif kind.may_be_stock and not is_stock:
             kind.stock = Stock.of(learner)
+            kind.may_be_stock = kind.stock is not None
         if kind.captured.obstacle or kind.rehearsals - kind.replays > _RECORDING_CALLS:
             kind.back_off()
 

@@ -5,42 +5,62 @@ from __future__ import annotations
 from types import FunctionType
 from typing import Any
 
-from torch import nn
+import torch
+import torch.nn.functional as fn
+from torch import Tensor, nn
 
 from dcn_kernels import internals
 from dcn_kernels.tasks.snapshots import Attributes, own_generators
 
-_HOMES = ("torch.nn.modules.", "torch.nn.functional", "dcn_kernels.", "dcn_meta.")
+_LAYERS = ("torch.nn.modules.", "torch.nn.functional", "dcn_kernels.", "dcn_meta.")
+_UNPATCHED = {"torch", "dcn_kernels", "dcn_meta", "builtins", "abc", "collections", "contextlib", "typing"}
 
 
 class Stock:
-    """Such a learner, as it is now."""
+    """Such a learner, and the code that it calls, as they are now."""
 
     def __init__(self, learner: nn.Module) -> None:
-        self._learner, self._parameters = learner, list(learner.parameters())
-        self._attributes, self._outline = Attributes(learner.modules()), self._current_outline()
+        self._learner, modules = learner, list(learner.modules())
+        tables = (table for module in modules for table in (vars(module), *internals.tensor_tables(module)))
+        values = (x for table in tables for x in table.values())
+        self._tensors = [x for x in values if isinstance(x, Tensor) and x.layout == torch.strided]
+        self._namespaces = [vars(torch), *_namespaces(modules)]
+        self._attributes, self._outline = Attributes(modules), self._current_outline()
 
     @staticmethod
     def of(learner: nn.Module) -> Stock | None:
-        """None if it has other code, or random generators of its own."""
+        """None if it runs other code, or has random generators of its own."""
         modules = list(learner.modules())
-        code = (x for m in modules for x in (type(m), type(m).forward, *vars(m).values()) if callable(x))
-        return Stock(learner) if all(map(_is_stock, code)) and not own_generators(modules) else None
+        own = (x for module in modules for x in (type(module), *vars(module).values()) if callable(x))
+        if (
+            not all(_home(x).startswith(_LAYERS) for x in own)
+            or own_generators(modules)
+            or internals.has_global_hooks()
+        ):
+            return None
+        called = (x for names in _namespaces(modules) for x in names.values() if callable(x))
+        return Stock(learner) if all(_home(x).partition(".")[0] in _UNPATCHED for x in called) else None
 
     def unchanged(self) -> bool:
-        return (
-            self._attributes.unchanged()
-            and self._current_outline() == self._outline
-            and not internals.has_global_hooks()
-        )
+        return self._attributes.unchanged() and self._current_outline() == self._outline
 
     def _current_outline(self) -> list[Any]:
         """What can change while every attribute stays bound to the same object."""
-        modules = [(m, type(m).forward, internals.has_hooks(m)) for m in self._learner.modules()]
-        return [modules, [each.requires_grad for each in self._parameters]]
+        return [
+            internals.has_global_hooks(),
+            [(module, type(module), internals.has_hooks(module)) for module in self._learner.modules()],
+            [(x.data_ptr(), x.shape, x.stride(), x.dtype, x.requires_grad) for x in self._tensors],
+            [list(names.values()) for names in self._namespaces],
+        ]
 
 
-def _is_stock(code: Any) -> bool:
-    # `functools.wraps` gives a function another's `__module__`.
-    home = code.__globals__.get("__name__") if isinstance(code, FunctionType) else getattr(code, "__module__", None)
-    return str(home).startswith(_HOMES)
+def _namespaces(modules: list[nn.Module]) -> list[Any]:
+    """Where a patch could change what the modules do."""
+    return [vars(fn), *map(vars, {kind for module in modules for kind in type(module).__mro__})]
+
+
+def _home(code: Any) -> str:
+    """The module that defines it. `functools.wraps` can give it the `__module__` of another."""
+    if isinstance(code, FunctionType):
+        return str(code.__globals__.get("__name__"))
+    return (code if isinstance(code, type) else type(code)).__module__

@@ -243,3 +243,12 @@ def test_small_maps_by_many_filters(images, outputs, kernel, window):
     for count, dtype in ((1, torch.float32), (7, torch.float64)):
         with threads(count):
             check(Case(lambda *tensors: dk.task_conv2d(*tensors, **window), inputs), dtype)
+
+
+@pytest.mark.parametrize("quarters", [1, 2, 3, -5, 400])
+def test_a_sine_and_its_slope_stay_within_one(quarters):
+    x = (quarters * torch.pi / 2 + torch.linspace(-2e-3, 2e-3, 50_001)).requires_grad_()
+    y = dk.activation(x, "sin")
+    (slope,) = torch.autograd.grad(y.sum(), x)
+    assert torch.maximum(y.abs(), slope.abs()).max() == 1
+    torch.testing.assert_close((y, slope), (x.sin(), x.cos()), rtol=0, atol=2e-7)

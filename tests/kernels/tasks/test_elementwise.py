@@ -143,9 +143,31 @@ def test_a_lookalike_is_not_fused(run, kernels):
     assert set(kernels(run)) <= {("activation", 1)}
 
 
+def looked_at_in_inference_mode(m, a, b):
+    gate, square = a.sigmoid(), b**2
+    with torch.inference_mode():
+        gate.mean(), torch.zeros(1).add_(1)
+    return gate + square
+
+
+def reshaped_in_place(m, a, b):
+    gate = fn.gelu(a)
+    gate.unsqueeze_(1)
+    return (gate * b[:, None]).sum(1) / gate.size(1)
+
+
+def made_under_autocast(m, a, b):
+    with torch.autocast("cpu", torch.bfloat16):
+        gate = fn.silu(a)
+    return gate * b
+
+
 @pytest.mark.parametrize(
     "run",
     [
+        looked_at_in_inference_mode,
+        reshaped_in_place,
+        made_under_autocast,
         lambda m, a, b: (y := fn.silu(a)) * b * a + y,
         lambda m, a, b: fn.silu(a) * fn.gelu(b),
         lambda m, a, b: a * (root := (mean_square(a) + 0.1).rsqrt()) * b + root,

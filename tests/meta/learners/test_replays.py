@@ -1,6 +1,7 @@
 """Calls are replayed without being asked, and give what running them would."""
 
 import copy
+import functools
 import random
 
 import numpy as np
@@ -14,6 +15,7 @@ from dcn_kernels.graphs import stretches
 from dcn_meta import MAML
 from dcn_meta.learners import memory, replays
 from dcn_meta.learners.on_features import OnFeatures
+from dcn_meta.learners.stock import Stock
 from support.learners import INNER_LOOP, METHODS, jittered, random_episodes, small_spec
 from support.networks import Custom, episodes
 from support.plain_loop import assert_close, plain_loss, with_gradients
@@ -148,8 +150,27 @@ STOCK_CHANGES = {
     "freezing": lambda learner, _: learner.net[0].requires_grad_(False),
     "a layer's forward": lambda learner, _: setattr(learner.net[3], "forward", lambda x: Reversed.apply(x)),
     "a class's forward": lambda _, patch: patch.setattr(nn.Tanh, "forward", lambda self, x: x.sin()),
+    "a function": lambda _, patch: patch.setattr(fn, "linear", lambda x, weight, bias: x @ weight.T),
+    "a layer's class": lambda learner, _: setattr(learner.net[3], "__class__", nn.Softsign),
+    "a weight's strides": lambda learner, _: read_by_columns(learner.net[0].weight),
     "a global hook": hook_all_modules,
 }
+
+
+def read_by_columns(weight):
+    weight.data = weight.data.view(weight.shape[::-1]).T
+
+
+def test_code_from_elsewhere_is_not_stock(monkeypatch):
+    learner = make_stock()
+    assert Stock.of(learner)
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert not Stock.of(learner)
+    with monkeypatch.context() as patch:
+        patch.setattr(fn, "relu", functools.wraps(fn.relu)(lambda x: x))
+        assert not Stock.of(learner)
+    learner.loss = functools.update_wrapper(functools.partial(fn.cross_entropy), fn.cross_entropy)
+    assert not Stock.of(learner)
 
 
 @pytest.mark.parametrize("change", STOCK_CHANGES)
