@@ -74,12 +74,12 @@ class Router(TorchFunctionMode):
             return ask(func, args, kwargs)
         try:
             if internals.saved_tensor_hooks() == self._hooks:
-                return self._noted(self._route(func, Pending in types, args, kwargs))
+                return _as_given(self._noted(self._route(func, Pending in types, args, kwargs)), args)
             # Activation checkpointing would run the network again without the tasks' weights, so it saves nothing.
             if self.axis.is_batched and self.ledger.spans_tasks and not self.has_weights:
                 raise Unbatchable("it uses activation checkpointing")
             with saved_tensors_hooks(*(self._hooks or (Tensor.detach, lambda x: x))):
-                return self._noted(self._route(func, Pending in types, args, kwargs))
+                return _as_given(self._noted(self._route(func, Pending in types, args, kwargs)), args)
         except Exception as error:
             self.error = error
             raise
@@ -213,6 +213,11 @@ class Router(TorchFunctionMode):
             return _normalize_in_transform(block._replace(x=resolved(block.x)), self.ledger)
         conv = self.open_block(block.x)
         return self.defer(block._replace(x=conv if isinstance(conv, Conv) else resolved(block.x)))
+
+
+def _as_given(result: Any, args: Any) -> Any:
+    """A function that returns its argument, as `contiguous` may, returns the very object that the network has."""
+    return args[0] if args and type(args[0]) is Pending and result is not None and result is args[0].value else result
 
 
 def write_target(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

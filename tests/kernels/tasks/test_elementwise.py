@@ -168,6 +168,7 @@ def made_under_autocast(m, a, b):
         looked_at_in_inference_mode,
         reshaped_in_place,
         made_under_autocast,
+        lambda m, a, b: y + b if (y := fn.silu(a)).contiguous() is y else a,
         lambda m, a, b: (y := fn.silu(a)) * b * a + y,
         lambda m, a, b: fn.silu(a) * fn.gelu(b),
         lambda m, a, b: a * (root := (mean_square(a) + 0.1).rsqrt()) * b + root,
