@@ -9,6 +9,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +25,9 @@ from bench.report import units
 JAX_WORKLOADS = ("mlp", "conv4", "resnet12", "siren", "transformer", "transformer-long")
 _RIVALS = {"task loop": "A loop over tasks", "torch.func": "torch.func", "jax": "JAX"}
 _TOLERANCE = 0.2  # in float32, ReLU and max-pool kinks alone move a ResNet's meta-gradient by a tenth
-_LONGEST = 8.0  # seconds, after which a side has no more rounds
+_TURNS = 7
+_FAR_BEHIND = 2.0  # a rival this many times slower than another has only two turns
+_PAUSE = 0.05  # seconds, in which the last side's threads stop spinning
 
 Step = Callable[[], Sequence[Any]]
 """Gives the meta-gradient, an array for each parameter."""
@@ -70,9 +73,13 @@ def flattened(grads: Sequence[Any]) -> Tensor:
     return torch.cat([(x.cpu() if isinstance(x, Tensor) else torch.tensor(np.asarray(x))).flatten() for x in grads])
 
 
+_steps: list[Step] = []
+"""In a side's own process, its step."""
+
+
 @full_precision()
-def _measure(name: str, side: str, seconds: float, device: str) -> Measurement:
-    """In a process of its own: the peak memory under the stock allocator, then the median time with the heap kept."""
+def _start(name: str, side: str, device: str) -> tuple[float, list[float]]:
+    """Makes the step, and gives its peak memory under the stock allocator and its sketch."""
     importlib.import_module("torch._dynamo")  # torch.func imports it on first use, which is no part of a step's memory
     step, on_gpu = make_step(name, side, device), device == "cuda"
     idle = torch.cuda.memory_allocated() if on_gpu else memory.status("VmRSS")
@@ -80,23 +87,39 @@ def _measure(name: str, side: str, seconds: float, device: str) -> Measurement:
         grads = step()
     peak, grads = (torch.cuda.max_memory_allocated() if on_gpu else memory.status("VmHWM")) - idle, flattened(grads)
     memory.keep_heap()
+    _steps.append(step)
+    return peak / 1e6, [float(torch.randn_like(grads) @ grads) for _ in range(16)]
+
+
+@full_precision()
+def _take_turn(seconds: float) -> list[float]:
+    """The times of one call or more."""
+    time.sleep(_PAUSE)
     times: list[float] = []
-    while (sum(times) < seconds or len(times) < 5) and sum(times) < max(seconds, _LONGEST):
+    while not times or sum(times) < seconds:
         began = time.perf_counter()
-        step()
+        _steps[0]()
         times.append(time.perf_counter() - began)
-    return Measurement(
-        1e3 * statistics.median(times), peak / 1e6, [float(torch.randn_like(grads) @ grads) for _ in range(16)]
-    )
+    return times
 
 
 def measure(name: str, seconds: float, device: str = "cpu") -> dict[str, Measurement]:
+    """The sides take turns, so that a machine whose speed drifts treats them alike."""
     has_jax = device == "cpu" and name in JAX_WORKLOADS and importlib.util.find_spec("jax") is not None
-    found = {}
-    for side in ("task loop", "torch.func", *(("jax", "jax scan") if has_jax else ()), "ours"):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            found[side] = pool.submit(_measure, name, side, seconds, device).result()
-    return found
+    sides = "task loop", "torch.func", *(("jax", "jax scan") if has_jax else ()), "ours"
+    times: dict[str, list[float]] = {side: [] for side in sides}
+    with ExitStack() as stack:
+        pools = {
+            side: stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))) for side in sides
+        }
+        started = {side: pool.submit(_start, name, side, device).result() for side, pool in pools.items()}
+        for turn in range(_TURNS):
+            for side, pool in pools.items():
+                times[side] += pool.submit(_take_turn, seconds / _TURNS).result()
+            if turn == 1:
+                limit = _FAR_BEHIND * min(min(times[side]) for side in sides if side != "ours")
+                pools = {side: pool for side, pool in pools.items() if side == "ours" or min(times[side]) < limit}
+    return {side: Measurement(1e3 * statistics.median(times[side]), *started[side]) for side in sides}
 
 
 def fastest_rival(found: dict[str, Measurement]) -> str:
