@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from dcn_kernels.backends.call import Options
 from dcn_kernels.backends.reference import activation as reference
 from dcn_kernels.ops.checks import check_tensor
 from dcn_kernels.ops.dispatch import run
@@ -48,15 +49,14 @@ def activation(
     if function not in _CODES:
         raise ValueError(f"function must be one of relu, {', '.join(_CODES)}, not {function!r}")
     options = _CODES[function], float(scale), float(negative_slope)
-
-    def in_a_row(x: Tensor, factor: Tensor | None) -> Tensor:
-        rows = (1, -1) if x.numel() else (0, 1)
-        return run(OP, options, x=x.reshape(rows), factor=None if factor is None else factor.reshape(rows))[0].view(
-            x.shape
-        )
-
     if x.is_contiguous() or any(size > 1 and not step for size, step in zip(x.shape, x.stride(), strict=True)):
-        return in_a_row(x, factor)
+        return _in_a_row(options, x, factor)
     order = sorted(range(x.dim()), key=lambda axis: -x.stride()[axis])
-    y = in_a_row(x.permute(order), None if factor is None else factor.permute(order))
+    y = _in_a_row(options, x.permute(order), None if factor is None else factor.permute(order))
     return y.permute([order.index(axis) for axis in range(x.dim())])
+
+
+def _in_a_row(options: Options, x: Tensor, factor: Tensor | None) -> Tensor:
+    rows = (1, -1) if x.numel() else (0, 1)
+    factor = None if factor is None else factor.reshape(rows)
+    return run(OP, options, x=x.reshape(rows), factor=factor)[0].view(x.shape)
