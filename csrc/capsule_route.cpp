@@ -150,7 +150,7 @@ class CapsuleRoute {
     const Int F = states();
     if (S* dx = at<S>(call.input_grads[0], t)) {
       const Range mine = team.share(taps.lines);
-      clear(dx + mine.begin * taps.width * C, (mine.end - mine.begin) * taps.width * C);
+      clear(dx + mine.begin * taps.width * C, mine.size() * taps.width * C);
     }
     for (Int i = 0; i < P * F; ++i) dv[i] = D{} + 0.5 * at<S>(call.grad, t)[i];
     for (Int k = iterations - 1; k >= 0; --k) {

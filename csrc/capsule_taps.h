@@ -28,7 +28,7 @@ class Taps {
   template <class F>
   DCN_INLINE void for_runs(Int p, Range part, F body) const {
     const bool* visible = seen + p / x.taps * y.size;
-    const Run run = pointwise ? Run{0, part.end - part.begin} : columns[p % x.taps];
+    const Run run = pointwise ? Run{0, part.size()} : columns[p % x.taps];
     for (Int line = part.begin, row = line % y.size; line < (pointwise ? part.begin + 1 : part.end); ++line) {
       if (visible[row]) body(line * width + run.first, run.count);
       if (++row == y.size) row = 0;

@@ -38,7 +38,7 @@ class DecoderMix {
         shared(T > 1 && call.inputs[kHidden].stride == 0 && M * H * Gp * Int{sizeof(S)} <= kSharedBytes),
         lambd(call.option("lambd")), hidden(M, G, I), hidden_tangent(M, G, I), exceptions(rows, G), owners(rows),
         bias(block * H), z((shared ? M : block) * H * Gp), weight(rows * Ip),
-        weight_tangent(moves(kWeight) ? rows * Ip : 0), merged(M * Ip), dhidden(G * Ip),
+        weight_tangent(moves(kWeight) ? rows * Ip : 0), merged(M * Ip), dhidden(G * Ip), signed_factors(H),
         dweight(wants(kWeight) ? rows * Ip : 0), dbias(H), loose(H), dchoice(H) {
     for (Int m = 0; m < block; ++m) copy(at<S>(call.inputs[kBias]), bias + m * H, H);
     for (Int m = 0, row = 0; row < rows; ++m)
@@ -159,11 +159,15 @@ class DecoderMix {
 
   // merged[m] = sum over s of factors[s] * matrices[m, s]
   void merge(const S* factors, const S* matrices) const {
-    for (Int m = 0; m < M; ++m)
+    constexpr int together = 4;  // matrices, so that several sums are in flight; a short block repeats its last
+    const Int M = this->M, H = this->H, Ip = this->Ip;
+    for (Int first = 0; first < M; first += together)
       for (Int i = 0; i < Ip; i += lanes) {
-        V sum{};
-        for (Int s = 0; s < H; ++s) sum += factors[s] * load(matrices + (m * H + s) * Ip + i);
-        store(merged + m * Ip + i, sum);
+        const auto m = [=](int r) DCN_LAMBDA { return least(first + r, M - 1); };
+        V sums[together] = {};
+        for (Int s = 0; s < H; ++s)
+          for (int r = 0; r < together; ++r) sums[r] += factors[s] * load(matrices + (m(r) * H + s) * Ip + i);
+        for (int r = 0; r < together; ++r) store(merged + m(r) * Ip + i, sums[r]);
       }
   }
 
@@ -172,27 +176,39 @@ class DecoderMix {
     if (!wants(kHidden)) matrices = nullptr;
     if (!wants(kWeight)) code = nullptr;
     if (!matrices && !code) return;
-    const Int Ip = this->Ip;
-    const S *grad = this->grad, *codes = code ? code->by_group.data() : nullptr;
-    S *dhidden = this->dhidden, *dweight = this->dweight;
     if (matrices && exceptions.merged) {
       merge(factors, matrices);
       gemm<S>({G, Ip, M, grad, 1, G, merged, Ip, dhidden, Ip, Start<S>::adding(true)});
     }
-    for (Int m = 0; m < M && code && exceptions.merged; ++m)
-      for (Int i = 0; i < Ip; i += lanes) {
-        const V projected = load(code->projected + m * Ip + i);
-        for (Int s = 0, at = m * H * Ip + i, heads = H; s < heads; ++s, at += Ip)
-          add(dweight + at, factors[s] * projected);
+    for (Int s = 0; s < H; ++s) signed_factors[s] = exceptions.sign() * factors[s];
+    for (Int i = 0; i < Ip;)
+      i += Ip - i > lanes ? contract_part<2>(factors, matrices, code, i) : contract_part<1>(factors, matrices, code, i);
+  }
+
+  // The rest of `contract`, for kVectors vectors of the width from `first` on. Returns their width.
+  template <int kVectors>
+  __attribute__((noinline)) Int contract_part(const S* factors, const S* matrices, const Code* code, Int first) const {
+    const Int Ip = this->Ip, H = this->H;
+    const S *grad = this->grad, *signed_factors = this->signed_factors;
+    const S *codes = code ? code->by_group + first : nullptr, *weights = matrices ? matrices + first : nullptr;
+    S *dhidden = this->dhidden + first, *dweight = this->dweight + first;
+    for (Int m = 0; m < M && code && exceptions.merged; ++m) {
+      V projected[kVectors];
+      for (int v = 0; v < kVectors; ++v) projected[v] = load(code->projected + m * Ip + first + v * lanes);
+      for (Int s = 0; s < H; ++s) {
+        const V factor = splat(factors[s]);
+        for (int v = 0; v < kVectors; ++v) add(dweight + (m * H + s) * Ip + v * lanes, factor * projected[v]);
       }
-    const S sign = exceptions.sign();
+    }
     const Owner* owners = this->owners;
-    for (Int i = 0; i < Ip; i += lanes)
-      for (const auto [row, g] : exceptions) {
-        const V dz = splat(sign * factors[owners[row].head] * grad[owners[row].offset + g]);
-        if (matrices) add(dhidden + g * Ip + i, dz * load(matrices + row * Ip + i));
-        if (codes) add(dweight + row * Ip + i, dz * load(codes + g * Ip + i));
+    for (const auto [row, g] : exceptions) {
+      const V dz = splat(signed_factors[owners[row].head]) * splat(grad[owners[row].offset + g]);
+      for (Int v = 0, at_row = row * Ip, at_group = g * Ip; v < kVectors * lanes; v += lanes) {
+        if (weights) add(dhidden + at_group + v, dz * load(weights + at_row + v));
+        if (codes) add(dweight + at_row + v, dz * load(codes + at_group + v));
       }
+    }
+    return kVectors * lanes;
   }
 
   static DCN_INLINE void add(S* to, V v) { store(to, load(to) + v); }
@@ -261,7 +277,7 @@ class DecoderMix {
   Code hidden, hidden_tangent;
   Exceptions<S> exceptions;
   Scratch<Owner> owners;
-  Scratch<S> bias /* by row */, z, weight, weight_tangent, merged, dhidden;
+  Scratch<S> bias /* by row */, z, weight, weight_tangent, merged, dhidden, signed_factors;
   Zeros<S> dweight;
   Zeros<double> dbias;
   Zeros<S> loose;  // a sum for each head; at the end, the part of dchoice that is not in its vectors

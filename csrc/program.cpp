@@ -124,7 +124,7 @@ void launch_tasks(const Instruction& instruction, Range range) {
   const auto narrow = [&](Tensor& tensor) {
     if (!tensor.data) return;
     tensor.data = static_cast<char*>(tensor.data) + range.begin * tensor.stride * (call.float64 ? 8 : 4);
-    tensor.size[0] = range.end - range.begin;
+    tensor.size[0] = range.size();
   };
   narrow(call.saved), narrow(call.output), narrow(call.grad);
   for (int i = 0; i < kMaxInputs; ++i)

@@ -1,8 +1,9 @@
 // x [T, N, H, W, C], weight [T, kh, kw, O, C], bias [T, O] -> [T, N, H', W', O].
 // It is bilinear, so three contractions give every order. Each runs on `FewPixels` if the filters outweigh the images,
-// on `Linear` if they are 1x1, on `Winograd` where that pays, or else on `Direct`.
+// on `Thin` or `Linear` if they are 1x1, on `Winograd` where that pays, or else on `Direct`.
 #include "common/few_pixels.h"
 #include "common/linear.h"
+#include "common/thin.h"
 #include "common/winograd.h"
 
 namespace dcn::DCN_ISA {
@@ -128,10 +129,12 @@ class TaskConv2d {
 
   bool is_linear() const { return y.pointwise() && x.pointwise(); }
 
+  bool is_thin() const { return is_linear() && Thin<S>::pays(pixels(), C, O); }
+
   // Calls body(linear, t, team) for each task.
-  template <class F>
+  template <template <class> class Method, class F>
   void for_linear(const Team& all, F body) const {
-    const Linear<S> linear(pixels(), C, O);
+    const Method<S> linear(pixels(), C, O);
     all.for_tasks(T, [&](Int t, const Team& team) { body(linear, t, team); });
   }
 
@@ -158,9 +161,9 @@ class TaskConv2d {
     const auto convolve = [&](auto& method, Int t, const Team& team) {
       method.forward(at<S>(images, t), at<S>(weight, t), at<S>(call.output, t), start(t), team);
     };
-    if (few_products()) return forward_by_dots(images, weight, bias, add, all);
+    if (is_thin()) return for_linear<Thin>(all, convolve);
     if (prefers_few_pixels()) return for_few_pixels(all, convolve);
-    if (is_linear()) return for_linear(all, convolve);
+    if (is_linear()) return for_linear<Linear>(all, convolve);
     if (Winograd<S>::pays(N, y, x, C, O)) return for_winograd({N, y, x, C, O, Winograd<S>::kOutput}, all, convolve);
     if (has_few_pixels()) return for_few_pixels(all, convolve);
     Direct<S> direct(N, y, x, C, O, chunk_pixels(all));
@@ -170,29 +173,6 @@ class TaskConv2d {
         pack_panel<S>(packed = at<S>(weight, t), taps, O, C, first, width, panel);
       direct.convolve(at<S>(images, t), panel, at<S>(call.output, t, first), O, width, start(t, first), team);
     });
-  }
-
-  // Whether it is a linear map with so few rows or outputs that packing its weights would take longer than using them.
-  bool few_products() const {
-    const double dots = 3.0 * pixels() * O * (vectors<S>(C) + 2);
-    return is_linear() && dots < (most(pixels(), 4) + 4.0) * C * vectors<S>(O) + 500;
-  }
-
-  void forward_by_dots(const Tensor& images, const Tensor& weight, const Tensor& bias, bool add,
-                       const Team& all) const {
-    const Int rows = pixels(), C = this->C, O = this->O;
-    const Range mine = all.share(T * O);
-    for (Int t = mine.begin / O; t * O < mine.end; ++t) {
-      const S *inputs = at<S>(images, t), *filters = at<S>(weight, t), *shifts = add ? nullptr : at<S>(bias, t);
-      S* output = at<S>(call.output, t);
-      for (Int o = most(mine.begin - t * O, 0); o < least(mine.end - t * O, O); ++o)
-        for (Int row = 0; row < rows; ++row) {
-          Vec<S> sum{};
-          for (Int c = 0; c < C; c += kLanes<S>)
-            sum += load(inputs + row * C + c, C - c) * load(filters + o * C + c, C - c);
-          output[row * O + o] = sum_lanes(sum) + (add ? output[row * O + o] : shifts ? shifts[o] : 0);
-        }
-    }
   }
 
   void only_bias(const Tensor& bias, const Team& all) const {
@@ -206,8 +186,9 @@ class TaskConv2d {
     };
     const bool is_strided = y.step > 1 || x.step > 1;
     const Phase down(y, 0), across(x, 0);
+    if (is_thin()) return for_linear<Thin>(all, contract);
     if (prefers_few_pixels()) return for_few_pixels(all, contract);
-    if (is_linear()) return for_linear(all, contract);
+    if (is_linear()) return for_linear<Linear>(all, contract);
     if (!is_strided && Winograd<S>::pays(N, down.axis, across.axis, O, C))
       return for_winograd({N, down.axis, across.axis, O, C, Winograd<S>::kInputGrad}, all, contract);
     if (has_few_pixels()) return for_few_pixels(all, contract);
@@ -254,9 +235,10 @@ class TaskConv2d {
     const auto contract = [&](auto& method, Int t, const Team& team) {
       method.filter_grad(at<S>(images, t), at<S>(call.grad, t), at<S>(call.input_grads[kWeight], t), team);
     };
+    if (is_thin()) return for_linear<Thin>(all, contract);
     if (prefers_few_pixels()) return for_few_pixels(all, contract);
     if (is_linear() && (C >= kLanes<S> || O < kLanes<S>))  // or the inputs would fill the vectors badly
-      return for_linear(all, contract);
+      return for_linear<Linear>(all, contract);
     if (Winograd<S>::pays(N, y, x, C, O)) return for_winograd({N, y, x, C, O, Winograd<S>::kFilterGrad}, all, contract);
     if (has_few_pixels()) return for_few_pixels(all, contract);
     Direct<S> direct(N, y, x, C, O, chunk_pixels(all));
@@ -268,21 +250,8 @@ class TaskConv2d {
   }
 
   void bias_grad(const Team& all) const {
-    Scratch<Vec<S>> sums(vectors<S>(O));
     all.for_tasks(T, [&](Int t, const Team& team) {
-      const S* grad = at<S>(call.grad, t);
-      const Range mine = team.share(pixels());
-      sums.zero();
-      for (Int block = mine.begin; block < mine.end; block += 64)
-        for (Int o = 0; o < O; o += kLanes<S>) {
-          Vec<S> sum{};
-          for (Int pixel = block; pixel < least(block + 64, mine.end); ++pixel)
-            sum += load(grad + pixel * O + o, O - o);
-          sums[o / kLanes<S>] += sum;
-        }
-      team.sum<Vec<S>>(sums, sums.size());
-      for (Int o = 0; o < O && team.leads(); o += kLanes<S>)
-        store(at<S>(call.input_grads[kBias], t, o), sums[o / kLanes<S>], O - o);
+      Thin<S>::bias_grad(pixels(), O, at<S>(call.grad, t), at<S>(call.input_grads[kBias], t), team);
     });
   }
 

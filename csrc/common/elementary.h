@@ -50,9 +50,14 @@ DCN_INLINE V tanh(V x) {
   if constexpr (sizeof(Lane<V>) == 8) {
     return each_lane(x, [](double lane) { return __builtin_tanh(lane); });
   } else {
-    constexpr float kSeries[] = {1, -1 / 3.f, 2 / 15.f, -17 / 315.f, 62 / 2835.f, -1382 / 155925.f};
-    const V size = magnitude(x), small = decay(-2 * size), far = (1 - small) / (1 + small);
-    return size < 0.3f ? x * polynomial(x * x, kSeries) : x < 0 ? -far : far;
+    // With e = exp(-2|x|) - 1, tanh|x| = -e / (2 + e). The series of 2**r - 1 has no first term, so nothing cancels.
+    constexpr float kSeries[] = {exp2_coefficient(1), exp2_coefficient(2), exp2_coefficient(3), exp2_coefficient(4),
+                                 exp2_coefficient(5), exp2_coefficient(6), exp2_coefficient(7)};
+    const Mask<V> sign = (Mask<V>)x & (Mask<V>)splat(-0.f);
+    V r;
+    const V power = whole_power(smaller(splat(20.f), (V)((Mask<V>)x ^ sign)) * float(-2 * kLog2E), r);
+    const V minus_e = (1 - power) - power * r * polynomial(r, kSeries);
+    return (V)((Mask<V>)(minus_e / (2 - minus_e)) ^ sign);
   }
 }
 

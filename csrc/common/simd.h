@@ -108,6 +108,22 @@ DCN_INLINE Vec<S> load(const S* p, Int n) {
 #endif
 }
 
+// The first n lanes, for n below the vector's width: half a vector, a quarter and so on, as the bits of n say.
+template <class S, class V>
+DCN_INLINE void store_in_halves(S* p, V v, Int n) {
+  constexpr Int half = sizeof(V) / sizeof(S) / 2;
+  if constexpr (half == 1) {
+    if (n & 1) *p = v[0];
+  } else {
+    typedef S Half __attribute__((vector_size(sizeof(V) / 2)));
+    typedef Half Unaligned __attribute__((aligned(sizeof(S))));
+    Half halves[2];
+    std::memcpy(halves, &v, sizeof(V));
+    if (n & half) *reinterpret_cast<Unaligned*>(p) = halves[0], p += half, halves[0] = halves[1];
+    store_in_halves(p, halves[0], n);
+  }
+}
+
 template <class S>
 DCN_INLINE void store(S* p, Vec<S> v, Int n) {
   if (__builtin_expect(n >= kLanes<S>, 1)) return store(p, v);
@@ -115,9 +131,18 @@ DCN_INLINE void store(S* p, Vec<S> v, Int n) {
   if constexpr (sizeof(S) == 4) _mm512_mask_storeu_ps(p, (1u << n) - 1, v);
   else _mm512_mask_storeu_pd(p, (1u << n) - 1, v);
 #else
-  for (int i = 0; i < kLanes<S> - 1; ++i)  // AVX2's masked store is slower than this on AMD processors
-    if (i < n) p[i] = v[i];
+  store_in_halves(p, v, n);  // AVX2's masked store is slower than this on AMD processors
 #endif
+}
+
+// Calls body(index, offset, lanes) for the vectors from element `begin` to `end`. For whole ones, `lanes` is a
+// constant.
+template <class S, class F>
+DCN_INLINE void for_vectors(Int begin, Int end, F body) {
+  Int index = 0;
+#pragma GCC unroll 1
+  for (; begin + kLanes<S> <= end; begin += kLanes<S>) body(index++, begin, kLanes<S>);
+  if (begin < end) body(index, begin, end - begin);
 }
 
 // v with zeros after its first n lanes.
@@ -217,16 +242,25 @@ DCN_INLINE V exp2_series(V r, V square) {
   else return exp2_series<kPower + 2, kDegree>(r, square) * square + (odd * r + even);
 }
 
-// 2**x for |x| < 126.
+// 2**n, where n is the integer nearest to x, for |x| < 126. `rest` becomes x - n.
 template <class V>
-DCN_INLINE V exp2_in_range(V x) {
+DCN_INLINE V whole_power(V x, V& rest) {
   using S = Lane<V>;
   constexpr bool single = sizeof(S) == 4;
   constexpr int mantissa = single ? 23 : 52;
   // Adding this rounds to an integer, and leaves that integer's biased exponent in the low bits.
   constexpr S magic = 1.5 * (Int{1} << mantissa) + (single ? 127 : 1023);
-  const V shifted = x + magic, r = x - (shifted - magic);
-  return exp2_series<0, single ? 6 : 14>(r, r * r) * (V)((Mask<V>)shifted << mantissa);
+  const V shifted = x + magic;
+  rest = x - (shifted - magic);
+  return (V)((Mask<V>)shifted << mantissa);
+}
+
+// 2**x for |x| < 126.
+template <class V>
+DCN_INLINE V exp2_in_range(V x) {
+  V r;
+  const V power = whole_power(x, r);
+  return exp2_series<0, sizeof(x[0]) == 4 ? 6 : 14>(r, r * r) * power;
 }
 
 // 2**x for x <= 0. It stops far below rounding error, and far above the denormals that are slow to multiply.

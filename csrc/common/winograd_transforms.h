@@ -60,16 +60,6 @@ struct Source {
 
 constexpr auto kAll = [](int) DCN_LAMBDA { return true; };
 
-// Calls body(index, offset, lanes) for the vectors from element `begin` to `end`. For whole ones, `lanes` is a
-// constant.
-template <class S, class F>
-DCN_INLINE void for_vectors(Int begin, Int end, F body) {
-  Int index = 0;
-#pragma GCC unroll 1
-  for (; begin + kLanes<S> <= end; begin += kLanes<S>) body(index++, begin, kLanes<S>);
-  if (begin < end) body(index, begin, end - begin);
-}
-
 // Transforms n channels: down the columns of read(i, j, channel, lanes), then along the rows, for
 // write(i, j, channel, lanes, value). A column that `reads` refuses is zero, and a row that `writes` refuses is left
 // out.

@@ -14,6 +14,8 @@ def task_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, *window: int) ->
         y = (x.flatten(1, 3) @ weight[:, 0, 0].mT).unflatten(1, x.shape[1:4])
     else:
         images, filters = x.permute(1, 0, 4, 2, 3).flatten(1, 2), weight.permute(0, 3, 4, 1, 2).flatten(0, 1)
+        if len(filters) == 1:  # in float64, torch cannot differentiate a single filter that is channels last
+            filters = filters.contiguous()
         y = fn.conv2d(images, filters, None, stride, padding, dilation, groups=len(x))
         y = y.unflatten(1, (len(x), -1)).permute(1, 0, 3, 4, 2)
     return y if bias is None else y + bias[:, None, None, None]

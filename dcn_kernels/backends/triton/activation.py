@@ -61,9 +61,9 @@ def _activate(
     u, g = load(factor, task, element, mask), load(grad, task, element, mask)
     if factor is None:
         u = 1.0
-    if ORDER == 0:
+    if ORDER == "forward":
         store(output, task, element, mask, y * u)
-    elif ORDER == 1:
+    elif ORDER == "backward":
         store(dx, task, element, mask, g * scale * slope * u)
         store(dfactor, task, element, mask, g * y)
     else:
@@ -88,5 +88,5 @@ def passes(call: Call) -> Iterator[Pass]:
         len(x) * steps, x=x, factor=factor, t_x=t_x, t_factor=t_factor, grad=call.grad,
         output=call.output, dx=dx, dfactor=dfactor,
         steps=steps, size=x.shape[1], scale=float(scale), negative_slope=float(negative_slope),
-        FUNCTION=list(FUNCTIONS)[int(function)], ORDER=call.order, **tile,
+        FUNCTION=list(FUNCTIONS)[int(function)], ORDER=("forward", "backward", "double")[call.order], **tile,
     )  # fmt: skip

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from types import FunctionType
 from typing import Any
 
@@ -14,6 +15,8 @@ from dcn_kernels.tasks.snapshots import Attributes, own_generators
 
 _LAYERS = ("torch.nn.modules.", "torch.nn.functional", "dcn_kernels.", "dcn_meta.")
 _UNPATCHED = {"torch", "dcn_kernels", "dcn_meta", "builtins", "abc", "collections", "contextlib", "typing"}
+_UNPATCHED |= {"warnings", "_py_warnings"}
+_CACHED = type(functools.cache(print))
 
 
 class Stock:
@@ -24,7 +27,7 @@ class Stock:
         tables = (table for module in modules for table in (vars(module), *internals.tensor_tables(module)))
         values = (x for table in tables for x in table.values())
         self._tensors = [x for x in values if isinstance(x, Tensor) and x.layout == torch.strided]
-        self._namespaces = [vars(torch), *_namespaces(modules)]
+        self._namespaces = _namespaces(modules)
         self._attributes, self._outline = Attributes(modules), self._current_outline()
 
     @staticmethod
@@ -56,11 +59,13 @@ class Stock:
 
 def _namespaces(modules: list[nn.Module]) -> list[Any]:
     """Where a patch could change what the modules do."""
-    return [vars(fn), *map(vars, {kind for module in modules for kind in type(module).__mro__})]
+    return list(map(vars, (torch, fn, Tensor, *{kind for module in modules for kind in type(module).__mro__})))
 
 
 def _home(code: Any) -> str:
     """The module that defines it. `functools.wraps` can give it the `__module__` of another."""
+    if isinstance(code, _CACHED):
+        return _home(code.__wrapped__)
     if isinstance(code, FunctionType):
         return str(code.__globals__.get("__name__"))
     return (code if isinstance(code, type) else type(code)).__module__

@@ -245,6 +245,31 @@ def test_small_maps_by_many_filters(images, outputs, kernel, window):
             check(Case(lambda *tensors: dk.task_conv2d(*tensors, **window), inputs), dtype)
 
 
+@pytest.mark.parametrize("thin", [1, 2, 3, 4])
+@pytest.mark.parametrize("axis", ["rows", "inputs", "outputs"])
+def test_linear_maps_with_one_small_size(axis, thin):
+    sizes = [531, 141]
+    sizes.insert(["rows", "inputs", "outputs"].index(axis), thin)
+    rows, width, outputs = sizes
+    for tasks, count, dtype in ((2, 1, torch.float32), (2, 5, torch.float64), (5, 2, torch.float32)):
+        shapes = (tasks, rows, width), (tasks, outputs, width), (tasks, outputs)
+        with threads(count):
+            check(Case(dk.task_linear, [torch.randn(shape, dtype=torch.float64) for shape in shapes]), dtype)
+
+
+def test_a_single_filter_that_is_channels_last():
+    x, weight = torch.randn(1, 2, 5, 5, 3).movedim(-1, 2), torch.randn(1, 1, 3, 3, 3).movedim(-1, 2)
+    check(Case(dk.task_conv2d, [x.double(), weight.double()]), torch.float64)
+
+
+def test_tanh_is_odd_and_keeps_its_digits_from_tiny_to_huge():
+    x = torch.logspace(-30, 30, 200_001)
+    y = dk.activation(x, "tanh")
+    assert y.max() == y[-1] == 1
+    assert torch.equal(dk.activation(-x, "tanh"), -y)
+    torch.testing.assert_close(y.double(), x.double().tanh(), rtol=3e-7, atol=0)
+
+
 @pytest.mark.parametrize("quarters", [1, 2, 3, -5, 400])
 def test_a_sine_and_its_slope_stay_within_one(quarters):
     x = (quarters * torch.pi / 2 + torch.linspace(-2e-3, 2e-3, 50_001)).requires_grad_()

@@ -3,6 +3,7 @@
 import copy
 import functools
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -161,14 +162,14 @@ def read_by_columns(weight):
     weight.data = weight.data.view(weight.shape[::-1]).T
 
 
-def test_code_from_elsewhere_is_not_stock(monkeypatch):
+def test_code_from_elsewhere_is_not_stock():
     learner = make_stock()
     assert Stock.of(learner)
     with nn.modules.module.register_module_forward_hook(lambda *_: None):
         assert not Stock.of(learner)
-    with monkeypatch.context() as patch:
-        patch.setattr(fn, "relu", functools.wraps(fn.relu)(lambda x: x))
-        assert not Stock.of(learner)
+    for owner in (fn, torch, torch.Tensor):
+        with mock.patch.object(owner, "relu", functools.wraps(owner.relu)(lambda x: x)):
+            assert not Stock.of(learner)
     learner.loss = functools.update_wrapper(functools.partial(fn.cross_entropy), fn.cross_entropy)
     assert not Stock.of(learner)
 
