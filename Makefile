@@ -17,7 +17,7 @@ test: $(VENV)/dev
 test-lowest: $(VENV)/dev $(VENV)-lowest/installed
 	.ci/lowest test $(VENV)-lowest $(VENV)
 
-# Installs from a wheel and from git, and tensors of more than 2**31 elements.
+# Installs from a wheel and from git, every Triton compilation, long runs, and tensors of more than 2**31 elements.
 test-slow: $(VENV)/dev
 	$(BIN)/pytest -m slow
 

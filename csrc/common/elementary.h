@@ -21,12 +21,15 @@ DCN_INLINE bool any_lane(Mask<V> mask) {
   return zero_lanes(mask ? V{} : splat<Lane<V>>(1));
 }
 
-// c[0] + c[1] * x + ...
+// c[0] + c[1] * x + ... The higher terms go two at a time, which shortens the chain of dependent operations.
 template <class V, int kTerms>
 DCN_INLINE V polynomial(V x, const float (&c)[kTerms]) {
   V sum = splat(c[kTerms - 1]);
+  int left = kTerms - 1;
   DCN_UNROLL
-  for (int i = kTerms - 2; i >= 0; --i) sum = sum * x + c[i];
+  for (; left > 3; left -= 2) sum = sum * (x * x) + (c[left - 1] * x + c[left - 2]);
+  DCN_UNROLL
+  for (; left > 0; --left) sum = sum * x + c[left - 1];
   return sum;
 }
 

@@ -9,6 +9,7 @@ from dcn_kernels.ops.dispatch import run
 from dcn_kernels.ops.op import Op, Shape
 
 _CODES = {name: code for code, name in enumerate(reference.FUNCTIONS)}
+_MOST_TASKS = 1024
 
 
 def _shape(x: Tensor, *_: object) -> Shape:
@@ -50,13 +51,14 @@ def activation(
         raise ValueError(f"function must be one of relu, {', '.join(_CODES)}, not {function!r}")
     options = _CODES[function], float(scale), float(negative_slope)
     if x.is_contiguous() or any(size > 1 and not step for size, step in zip(x.shape, x.stride(), strict=True)):
-        return _in_a_row(options, x, factor)
+        return _in_rows(options, x, factor)
     order = sorted(range(x.dim()), key=lambda axis: -x.stride()[axis])
-    y = _in_a_row(options, x.permute(order), None if factor is None else factor.permute(order))
+    y = _in_rows(options, x.permute(order), None if factor is None else factor.permute(order))
     return y.permute([order.index(axis) for axis in range(x.dim())])
 
 
-def _in_a_row(options: Options, x: Tensor, factor: Tensor | None) -> Tensor:
-    rows = (1, -1) if x.numel() else (0, 1)
+def _in_rows(options: Options, x: Tensor, factor: Tensor | None) -> Tensor:
+    """A short first axis may be the tasks, and is kept: a replay can then leave each task to one thread."""
+    rows = (len(x) if x.dim() > 1 and len(x) <= _MOST_TASKS else 1, -1) if x.numel() else (0, 1)
     factor = None if factor is None else factor.reshape(rows)
     return run(OP, options, x=x.reshape(rows), factor=factor)[0].view(x.shape)

@@ -14,13 +14,15 @@ from support.triton_compiler import launches_of, never_launched, obstacles_to_a_
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm_80 has 163 KiB, but sm_86 and sm_89 get the same code with less
 CASES = (*MODELS, *IMAGES)
 PRODUCTS = ("grouped_linear", "decoder_mix", "task_conv2d", "task_linear", "conv_relu_pool", "attention")
+# Compiling every case takes ten minutes, so the quick run has one for each op: the papers' own, if there is one.
+ONE_EACH = {name.split()[0]: name for name in sorted(reversed(CASES), key=lambda name: "dcn4" in name)}.values()
 QUICK = {
-    *((name, "ieee", capability) for name in CASES for capability in (80, 90)),
-    *((name, "bfloat16", 90) for name in CASES if "dcn4" in name),
+    *((name, "ieee", 80) for name in ONE_EACH),
+    *((name, "bfloat16", 90) for name in ONE_EACH if name.startswith(PRODUCTS)),
     *((name, "tf32", 90) for name in ("decoder_mix dcn4", "task_conv2d dcn4")),
     ("decoder_mix one block wide", "tf32", 80),
     ("decoder_mix dcn4", "float16", 80),
-    ("attention causal", "bfloat16", 90),
+    ("task_norm dcn4", "bfloat16", 90),
 }
 EVERY = [
     pytest.param(name, precision, capability, marks=[] if (name, precision, capability) in QUICK else pytest.mark.slow)

@@ -27,10 +27,11 @@ from support.triton_cases import (
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
-SEEDS = 2 if GPU else 6  # on a GPU, nearly every seed is a new compilation
+# On a GPU, nearly every seed is a new compilation.
+SEEDS = [0, 1] if GPU else [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (3, 4, 5))]
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("name", MAKERS)
 def test_random_shapes_strides_and_missing_gradients(name, seed):
     case = make_case(name, seed, AWKWARD[: 7 if name == "decoder_mix" and seed else None])

@@ -15,7 +15,7 @@ import dcn_kernels as dk
 from dcn_kernels.ops import verdicts
 from dcn_kernels.ops.op import OPS
 from dcn_meta import MAML
-from support.devices import DEVICE
+from support.devices import DEVICE, GPU
 from support.triton_cases import TRUSTED
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -31,7 +31,14 @@ def new_machine():
         yield
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        torch.float32,
+        pytest.param(torch.bfloat16, marks=[] if GPU else pytest.mark.slow),
+        pytest.param(torch.float16, marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize("name", sorted(OPS))
 def test_sound_kernels_pass(name, dtype):
     assert verdicts._check(OPS[name], torch.device(DEVICE), dtype) == (verdicts.PASSED, True)

@@ -93,6 +93,7 @@ def test_bad_input_gives_one_line(dcn, arguments, message):
     assert message in dcn.refuses("eval", arguments)
 
 
+@pytest.mark.slow
 def test_no_sinusoid_task_diverges_with_more_inner_steps_than_in_training(dcn):
     assert dcn("train", "sinusoid", "--steps", 300, "--out", "run").status == 0
     score = dcn("eval", "run", "--json").json

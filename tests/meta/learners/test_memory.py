@@ -206,6 +206,7 @@ print(megabytes("VmHWM") - idle)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_fifty_steps_of_conv4_need_under_300_megabytes():
     code = f"import sys; sys.path.append({str(Path(__file__).parents[3])!r})\n{FIFTY_STEPS}"
     assert float(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout) < 300
