@@ -7,7 +7,8 @@ namespace dcn::DCN_ISA {
 namespace {
 
 enum { kX, kFactor };
-enum Function { kLeaky, kGelu, kGeluTanh, kSilu, kTanh, kSigmoid, kSine };  // as in ops/activation.py
+// As in reference/activation.py.
+enum Function { kLeaky, kGelu, kGeluTanh, kSilu, kTanh, kSigmoid, kSine, kExponential, kSoftplus };
 
 template <class V>
 struct Curve {
@@ -43,6 +44,13 @@ DCN_INLINE Curve<V> evaluate(V z, S negative_slope) {
   } else if constexpr (kF == kSigmoid) {
     sigmoids(z, a, b);
     return {a, a * b, a * b * (b - a)};
+  } else if constexpr (kF == kExponential) {
+    const V below = exp_minus_one(smaller(V{}, z)), slope = negative_slope * decay(smaller(V{}, z));
+    return {z > 0 ? z : negative_slope * below, z > 0 ? splat<S>(1) : slope, z < 0 ? slope : V{}};
+  } else if constexpr (kF == kSoftplus) {
+    sigmoids(z, a, b);
+    const V value = larger(V{}, z) + log_one_plus(decay(-magnitude(z)));
+    return {z > 20 ? z : value, z > 20 ? splat<S>(1) : a, z > 20 ? V{} : a * b};  // as in torch
   } else {
     a = sinusoid<false>(z), b = sinusoid<true>(z);
     return {a, b, -a};
@@ -93,7 +101,7 @@ void sweep_any_order(const Call& call, Int t, Range range) {
 template <class S, Function kF>
 void run_function(const Call& call) {
   if (call.option("function") != kF) {
-    if constexpr (kF != kSine) run_function<S, Function(kF + 1)>(call);
+    if constexpr (kF != kSoftplus) run_function<S, Function(kF + 1)>(call);
     return;
   }
   const Int tasks = call.inputs[0].size[0], size = call.inputs[0].size[1];

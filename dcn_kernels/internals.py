@@ -150,6 +150,9 @@ def tensor_tables(module: nn.Module) -> tuple[Any, Any]:
 PACKED_PROJECTION = "_in_projection_packed"
 """The function by which `multi_head_attention_forward` makes its queries, keys and values."""
 
+RNN_CACHES = "_flat_weights", "_flat_weight_refs"
+"""The attributes in which a recurrent layer lists its weights."""
+
 
 def has_hooks(module: nn.Module, pre_hooks: bool = True) -> bool:
     """Whether `module` has hooks. Those that run before its forward count only with `pre_hooks`."""

@@ -48,20 +48,37 @@ DCN_INLINE void sigmoids(V x, V& of_x, V& of_minus_x) {
   of_minus_x = x < 0 ? large : small * large;
 }
 
+// e**x - 1 for x <= 0. The series of 2**r - 1 has no constant term, so nothing cancels.
 template <class V>
-DCN_INLINE V tanh(V x) {
+DCN_INLINE V exp_minus_one(V x) {
   if constexpr (sizeof(Lane<V>) == 8) {
-    return each_lane(x, [](double lane) { return __builtin_tanh(lane); });
+    return each_lane(x, [](double lane) { return __builtin_expm1(lane); });
   } else {
-    // With e = exp(-2|x|) - 1, tanh|x| = -e / (2 + e). The series of 2**r - 1 has no first term, so nothing cancels.
     constexpr float kSeries[] = {exp2_coefficient(1), exp2_coefficient(2), exp2_coefficient(3), exp2_coefficient(4),
                                  exp2_coefficient(5), exp2_coefficient(6), exp2_coefficient(7)};
-    const Mask<V> sign = (Mask<V>)x & (Mask<V>)splat(-0.f);
     V r;
-    const V power = whole_power(smaller(splat(20.f), (V)((Mask<V>)x ^ sign)) * float(-2 * kLog2E), r);
-    const V minus_e = (1 - power) - power * r * polynomial(r, kSeries);
-    return (V)((Mask<V>)(minus_e / (2 - minus_e)) ^ sign);
+    const V power = whole_power(larger(splat(-40.f), x) * float(kLog2E), r);
+    return (power - 1) + power * r * polynomial(r, kSeries);
   }
+}
+
+// log(1 + x) for x from 0 to 1, which is 2 atanh(x / (2 + x)).
+template <class V>
+DCN_INLINE V log_one_plus(V x) {
+  if constexpr (sizeof(Lane<V>) == 8) {
+    return each_lane(x, [](double lane) { return __builtin_log1p(lane); });
+  } else {
+    constexpr float kSeries[] = {2, 2 / 3.f, 2 / 5.f, 2 / 7.f, 2 / 9.f, 2 / 11.f, 2 / 13.f};
+    const V ratio = x / (2 + x);
+    return ratio * polynomial(ratio * ratio, kSeries);
+  }
+}
+
+template <class V>
+DCN_INLINE V tanh(V x) {
+  const Mask<V> sign = (Mask<V>)x & (Mask<V>)splat<Lane<V>>(-0.0);
+  const V e = exp_minus_one(-2 * (V)((Mask<V>)x ^ sign));
+  return (V)((Mask<V>)((0 - e) / (2 + e)) ^ sign);
 }
 
 // The standard normal's distribution function and its density.

@@ -25,7 +25,7 @@ DCN_INLINE Activated<N> activate(Activation activation, N z, Lane<decltype(value
   }
   if (activation == kElu) {
     const V slope = exp2(smaller(zero, x) * S(kLog2E));
-    return {chain(z, x > zero ? x : slope - one, slope), chain(z, slope, x > zero ? zero : slope)};
+    return {chain(z, x > zero ? x : slope - one, slope), chain(z, slope, x < zero ? slope : zero)};
   }
   return {z, chain(z, one, zero)};
 }

@@ -29,15 +29,20 @@ OP = Op(
 
 
 def activation(
-    x: Tensor, function: str = "relu", scale: float = 1.0, negative_slope: float = 0.01, *, factor: Tensor | None = None
+    x: Tensor,
+    function: str = "relu",
+    scale: float = 1.0,
+    negative_slope: float | None = None,
+    *,
+    factor: Tensor | None = None,
 ) -> Tensor:
     """`function(scale * x)`, with each of its derivatives in one pass over memory.
 
     Args:
         x: Any shape. The result has its layout.
-        function: `relu`, `leaky_relu`, `gelu`, `gelu_tanh`, `silu`, `tanh`, `sigmoid` or `sin`.
+        function: `relu`, `leaky_relu`, `gelu`, `gelu_tanh`, `silu`, `tanh`, `sigmoid`, `sin`, `elu` or `softplus`.
         scale: A factor on `x`, such as the frequency of a sine layer.
-        negative_slope: That of `leaky_relu`.
+        negative_slope: That of `leaky_relu`, by default 0.01, or the `alpha` of `elu`, by default 1.
         factor: Multiplies the result, and has the shape of `x`. With `silu` that is SwiGLU, and with `gelu` GEGLU.
     """
     check_tensor("x", x)
@@ -45,6 +50,8 @@ def activation(
         check_tensor("factor", factor)
         if factor.shape != x.shape:
             raise ValueError(f"factor must have the shape of x, {list(x.shape)}, got {list(factor.shape)}")
+    if negative_slope is None:
+        negative_slope = 1.0 if function == "elu" else 0.01
     if function == "relu":
         function, negative_slope = "leaky_relu", 0.0
     if function not in _CODES:

@@ -79,10 +79,24 @@ def task_norm(
     return y, saved if moments is None else moments.detach()
 
 
-def activate_and_pool(x: Tensor, activation: Activation, pool: Pool, negative_slope: float) -> Tensor:
-    """`task_norm` without the norm."""
-    weight, bias = (x.new_full(x.shape[2:3], value).expand(len(x), -1) for value in (1, 0))
-    return _run(x, weight, bias, 0, 1.0, activation, pool, negative_slope)[0]
+def activate_and_pool(
+    x: Tensor,
+    activation: Activation,
+    pool: Pool,
+    negative_slope: float,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """`task_norm` without standardising."""
+    return _run(x, *affine(weight, bias, x, len(x), x.shape[2]), 0, 1.0, activation, pool, negative_slope)[0]
+
+
+def affine(weight: Tensor | None, bias: Tensor | None, like: Tensor, tasks: int, size: int) -> tuple[Tensor, Tensor]:
+    """A norm's weight and bias `[tasks, size]`, with ones and zeros for those that it lacks."""
+    return (
+        like.new_ones(size).expand(tasks, -1) if weight is None else weight,
+        like.new_zeros(size).expand(tasks, -1) if bias is None else bias,
+    )
 
 
 def _run(

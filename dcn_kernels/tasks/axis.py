@@ -55,3 +55,8 @@ class TaskAxis:
 
     def give(self, x: Tensor) -> Tensor:
         return internals.batch(x, self._level) if self.is_batched else x.squeeze(0)
+
+
+def with_rank(x: Tensor, rank: int) -> Tensor:
+    """`[T, ...]` with `rank` axes after the tasks'."""
+    return x if x.dim() > rank else with_rank(x.unsqueeze(1), rank)

@@ -12,7 +12,7 @@ from dcn_kernels.ops.activation import activation
 from dcn_kernels.ops.checks import Pool, pool_code, pool_output, window_output
 from dcn_kernels.ops.conv_relu_pool import conv_relu_pool, patch_moments
 from dcn_kernels.ops.task_conv2d import grouped_conv2d
-from dcn_kernels.ops.task_norm import Activation, activate_and_pool, fold_moments, task_norm
+from dcn_kernels.ops.task_norm import Activation, activate_and_pool, affine, fold_moments, task_norm
 from dcn_kernels.tasks.axis import TaskAxis
 from dcn_kernels.tasks.norms import NormCall, NormLedger, Source
 
@@ -85,7 +85,7 @@ class Normed(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return _pooled(self.x.shape, self.pool)
+        return pooled_shape(self.x.shape, self.pool)
 
     def compute(self, axis: TaskAxis, ledger: NormLedger) -> Tensor:
         """`[T, N, C, ...]`"""
@@ -102,8 +102,7 @@ class Normed(NamedTuple):
         images = x if len(shape) == 4 else x.reshape(*x.shape[:3], -1, 1)
         images = images.flatten(0, 1)[None] if together else images
         like = images if conv is None else take(conv.weight)
-        weight = like.new_ones(shape[1]).expand(len(images), -1) if self.weight is None else take(self.weight)
-        bias = like.new_zeros(shape[1]).expand(len(images), -1) if self.bias is None else take(self.bias)
+        weight, bias = affine(take(self.weight), take(self.bias), like, len(images), shape[1])
         moments = take(call.given)
         if conv:
             y, moments = self._folded(images, conv, like, take(conv.bias), weight, bias, moments)
@@ -147,7 +146,7 @@ class Rectified(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return _pooled(self.x.shape, self.pool)
+        return pooled_shape(self.x.shape, self.pool)
 
     def compute(self, axis: TaskAxis, ledger: NormLedger) -> Tensor:
         x = axis.take(self.x)
@@ -173,7 +172,7 @@ class Fresh(NamedTuple):
         return axis.take(self.x)
 
 
-def _pooled(shape: tuple[int, ...], pool: Pool) -> tuple[int, ...]:
+def pooled_shape(shape: tuple[int, ...], pool: Pool) -> tuple[int, ...]:
     if pool is None:
         return tuple(shape)
     return *shape[:2], *pool_output(shape[2], shape[3], pool_code(pool, shape[2], shape[3]))

@@ -13,6 +13,7 @@ from torch import Tensor
 from dcn_kernels import backends
 from dcn_kernels.tasks.elementwise_blocks import Activated, RmsNormed, Scaled, Squares
 from dcn_kernels.tasks.pending import Pending, resolved
+from dcn_kernels.tasks.scores import Scores
 
 if TYPE_CHECKING:
     from dcn_kernels.tasks.router import Router
@@ -32,22 +33,22 @@ def _is_large(router: Router, x: Any) -> bool:
     return isinstance(x, Tensor) and x.numel() * router.axis.size >= _LEAST_ELEMENTS and suits_kernel(x)
 
 
-def _is_number(x: Any) -> bool:
+def is_number(x: Any) -> bool:
     return isinstance(x, int | float)
 
 
 # Activations.
 
 
-def curve(function: str, router: Router, input: Tensor, inplace: bool = False, **options: Any) -> Any:
-    """One that can serve as a gate waits for a product, as in `silu(gate) * up`."""
+def curve(function: str, router: Router, input: Tensor, inplace: bool = False, beta: float = 1, **options: Any) -> Any:
+    """`function(beta * input)`. One that can serve as a gate waits for a product, as in `silu(gate) * up`."""
     if inplace or "out" in options or not _is_large(router, input):
         return NotImplemented
     block, axis = router.open_block(input), router.axis
     x, scale = block if isinstance(block, Scaled) else (resolved(input), 1.0)
     if axis.is_batched and not axis.varies(x):
         return NotImplemented
-    activated = Activated(x, function, scale, **options)
+    activated = Activated(x, function, scale * beta, **options)
     if router.fuses and function in _GATES:
         return router.defer(activated)
     with axis.outside():
@@ -57,6 +58,13 @@ def curve(function: str, router: Router, input: Tensor, inplace: bool = False, *
 def _gelu(router: Router, input: Tensor, approximate: str = "none") -> Any:
     function = {"none": "gelu", "tanh": "gelu_tanh"}.get(approximate)
     return curve(function, router, input) if function else NotImplemented
+
+
+def _softplus(router: Router, input: Tensor, beta: Any = 1, threshold: Any = 20, **options: Any) -> Any:
+    if not (is_number(beta) and is_number(threshold) and beta > 0 and threshold == 20):
+        return NotImplemented
+    y = curve("softplus", router, input, beta=beta, **options)
+    return y if y is NotImplemented or beta == 1 else y / beta
 
 
 # Products.
@@ -76,7 +84,7 @@ def _multiply(router: Router, input: Any, other: Any, **options: Any) -> Any:
 
 def _scale(router: Router, x: Any, factor: Any) -> Any:
     """A product with a number waits for an activation, as in `sin(30 * x)`."""
-    if not (_is_number(factor) and _is_large(router, x)):
+    if not (is_number(factor) and _is_large(router, x)):
         return NotImplemented
     return router.defer(Scaled(x, factor)) if router.axis.varies(x := resolved(x)) else NotImplemented
 
@@ -100,7 +108,7 @@ def _matches(x: Any, like: Tensor, shape: Any) -> bool:
 
 
 def _square(router: Router, input: Tensor, exponent: Any = 2, **options: Any) -> Any:
-    if options or not (router.fuses and _is_number(exponent) and exponent == 2 and _is_large(router, input)):
+    if options or not (router.fuses and is_number(exponent) and exponent == 2 and _is_large(router, input)):
         return NotImplemented
     if input.dtype not in (torch.float32, torch.float64) or not input.dim() or input.shape[-1] < _LEAST_WIDTH:
         return NotImplemented
@@ -122,7 +130,7 @@ def _mean(router: Router, input: Tensor, dim: Any = None, keepdim: bool = False,
 
 def _add(router: Router, input: Any, other: Any, *rest: Any, **options: Any) -> Any:
     block = _squares_at("mean", router, input)
-    if block is None or rest or options or not (_is_number(other) and other > 0):
+    if block is None or rest or options or not (is_number(other) and other > 0):
         return NotImplemented
     return router.defer(block._replace(stage="add", eps=other))
 
@@ -151,8 +159,8 @@ def _weigh(router: Router, x: Any, weight: Any) -> Any:
 
 
 def _cast(router: Router, x: Tensor, *dtype: Any, **options: Any) -> Any:
-    """A cast of a norm to its own dtype leaves it open for its weight."""
-    is_open = isinstance(router.open_block(x), RmsNormed)
+    """A cast of a norm, or of attention's scores, to its own dtype leaves it open."""
+    is_open = isinstance(router.open_block(x), RmsNormed | Scores)
     return x if is_open and not options and len(dtype) == 1 and dtype[0] is x.dtype else NotImplemented
 
 
@@ -160,20 +168,22 @@ def _cast_like(router: Router, x: Tensor, other: Tensor) -> Any:
     return _cast(router, x, other.dtype) if other.device == x.device else NotImplemented
 
 
-_PRODUCTS = (torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__)
-_QUOTIENTS = (torch.div, Tensor.div, Tensor.__truediv__)
-EITHER_PENDING = frozenset((*_PRODUCTS, *_QUOTIENTS))
+PRODUCTS = (torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__)
+QUOTIENTS = (torch.div, Tensor.div, Tensor.__truediv__)
+SUMS = (torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__)
+EITHER_PENDING = frozenset((*PRODUCTS, *QUOTIENTS))
 """The functions whose second argument may be pending too."""
 
 ELEMENTWISE_ROUTES: dict[Any, Callable[..., Any]] = {
     **{getattr(owner, name): partial(curve, name) for owner in (torch, Tensor) for name in ("sin", "tanh", "sigmoid")},
     fn.silu: partial(curve, "silu"),
     fn.gelu: _gelu,
-    **dict.fromkeys(_PRODUCTS, _multiply),
-    **dict.fromkeys(_QUOTIENTS, _divide),
+    fn.softplus: _softplus,
+    **dict.fromkeys(PRODUCTS, _multiply),
+    **dict.fromkeys(QUOTIENTS, _divide),
     **dict.fromkeys((torch.pow, Tensor.pow, Tensor.__pow__, torch.square, Tensor.square), _square),
     **dict.fromkeys((torch.mean, Tensor.mean), _mean),
-    **dict.fromkeys((torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__), _add),
+    **dict.fromkeys(SUMS, _add),
     **{getattr(owner, name): partial(_root, name) for owner in (torch, Tensor) for name in ("sqrt", "rsqrt")},
     Tensor.to: _cast,
     Tensor.type_as: _cast_like,

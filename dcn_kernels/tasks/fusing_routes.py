@@ -13,9 +13,11 @@ from torch import Tensor
 from dcn_kernels.nn.norm import BatchNorm, normalize
 from dcn_kernels.ops.checks import Pool
 from dcn_kernels.ops.task_norm import Activation
+from dcn_kernels.tasks.attention_routes import ATTENTION_ROUTES
 from dcn_kernels.tasks.blocks import Fresh, Normed, Rectified
 from dcn_kernels.tasks.elementwise_routes import ELEMENTWISE_ROUTES, curve, suits_kernel
-from dcn_kernels.tasks.pending import resolved
+from dcn_kernels.tasks.group_norms import GroupNormed
+from dcn_kernels.tasks.pending import modes, resolved
 from dcn_kernels.tasks.routes import as_pair
 
 if TYPE_CHECKING:
@@ -52,11 +54,48 @@ def _normalize(router: Router, x: Tensor, norm: BatchNorm) -> Any:
     return router.normalize(Normed(x, norm.weight, norm.bias, norm.eps, call, norm.activation, norm.pool))
 
 
+def _group_norm(
+    router: Router,
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Any:
+    if input.dim() < 2 or not suits_kernel(input) or modes(input).autocast or not eps > 0:
+        return NotImplemented
+    if num_groups < 1 or input.shape[1] % num_groups or input.shape[1:].numel() == num_groups:
+        return NotImplemented
+    if any(x is not None and (x.shape, x.dtype) != (input.shape[1:2], input.dtype) for x in (weight, bias)):
+        return NotImplemented
+    x = resolved(input)
+    if router.axis.is_batched and not router.axis.varies(x, weight, bias):
+        return NotImplemented
+    return router.defer(GroupNormed(x, num_groups, weight, bias, eps))
+
+
+def _instance_norm(
+    router: Router,
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    if input.dim() < 3 or running_mean is not None or running_var is not None or not use_input_stats:
+        return NotImplemented
+    return _group_norm(router, input, input.shape[1], weight, bias, eps)
+
+
 def _activate(
     activation: Activation, router: Router, input: Tensor, inplace: bool = False, negative_slope: float = 0.01
 ) -> Any:
     block = router.open_block(input)
-    if isinstance(block, Normed) and not block.activation and block.pool != "mean":  # it commutes with a maximum only
+    # An activation commutes with a maximum, but not with a mean.
+    if isinstance(block, Normed | GroupNormed) and not block.activation and block.pool != "mean":
         return router.extend(input, block._replace(activation=activation, negative_slope=negative_slope), inplace)
     if activation == "elu" or not (router.fuses and input.dim() == 4 and suits_kernel(input)):
         return NotImplemented
@@ -78,13 +117,16 @@ def _leaky_relu(router: Router, input: Tensor, negative_slope: float = 0.01, inp
 
 
 def _elu(router: Router, input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Any:
-    return _activate("elu", router, input, inplace) if alpha == 1 else NotImplemented
+    if not isinstance(alpha, int | float):
+        return NotImplemented
+    fused = _activate("elu", router, input, inplace) if alpha == 1 else NotImplemented
+    return curve("elu", router, input, inplace, negative_slope=alpha) if fused is NotImplemented else fused
 
 
 def _add_in_place(router: Router, input: Tensor, other: Any, *rest: Any, **options: Any) -> Any:
     """A shortcut, as in `x += shortcut`."""
     block = router.open_block(input)
-    if not isinstance(block, Normed | Fresh) or rest or options or type(other) is not Tensor:
+    if not isinstance(block, Normed | GroupNormed | Fresh) or rest or options or type(other) is not Tensor:
         return NotImplemented
     if (other.shape, other.dtype, other.device) != (input.shape, input.dtype, input.device):
         return NotImplemented
@@ -93,7 +135,9 @@ def _add_in_place(router: Router, input: Tensor, other: Any, *rest: Any, **optio
 
 def _pool(router: Router, input: Tensor, pool: Pool, kernel_size: Any, stride: Any, padding: Any) -> Any:
     block = router.open_block(input)
-    if not isinstance(block, Normed | Rectified) or block.pool or input.dim() != 4 or min(input.shape[2:]) < 2:
+    if not isinstance(block, Normed | GroupNormed | Rectified) or block.pool:
+        return NotImplemented
+    if input.dim() != 4 or min(input.shape[2:]) < 2:
         return NotImplemented
     if (as_pair(kernel_size), as_pair(stride or kernel_size), as_pair(padding)) != ((2, 2), (2, 2), (0, 0)):
         return NotImplemented
@@ -132,13 +176,23 @@ def _mean_pool(
     )
 
 
+def _either(first: Callable[..., Any], second: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return second(*args, **kwargs) if (result := first(*args, **kwargs)) is NotImplemented else result
+
+
 FUSING_ROUTES: dict[Any, Callable[..., Any]] = {
     **ELEMENTWISE_ROUTES,
+    **{
+        func: partial(_either, route, ELEMENTWISE_ROUTES[func]) if func in ELEMENTWISE_ROUTES else route
+        for func, route in ATTENTION_ROUTES.items()
+    },
     fn.batch_norm: _batch_norm,
     torch.batch_norm: lambda router, x, weight, bias, mean, variance, *options: _batch_norm(
         router, x, mean, variance, weight, bias, *options[:3]
     ),
     normalize: _normalize,
+    fn.group_norm: _group_norm,
+    fn.instance_norm: _instance_norm,
     **dict.fromkeys((fn.relu, torch.relu, Tensor.relu), partial(_activate, "relu")),
     **dict.fromkeys((torch.relu_, Tensor.relu_), partial(_activate, "relu", inplace=True)),
     fn.elu: _elu,

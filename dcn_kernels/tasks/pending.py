@@ -13,8 +13,13 @@ from dcn_kernels import internals
 from dcn_kernels.tasks.axis import Unfusable
 from dcn_kernels.tasks.blocks import Conv, Fresh, Normed, Rectified
 from dcn_kernels.tasks.elementwise_blocks import Activated, RmsNormed, Scaled, Squares
+from dcn_kernels.tasks.group_norms import GroupNormed
+from dcn_kernels.tasks.scores import Scores
+from dcn_kernels.tasks.transposed_conv import TransposedConv
 
-Block = Conv | Normed | Rectified | Fresh | Scaled | Activated | Squares | RmsNormed
+Block = (
+    Conv | TransposedConv | Normed | GroupNormed | Rectified | Fresh | Scaled | Activated | Squares | RmsNormed | Scores
+)
 
 METADATA = frozenset(
     {

@@ -19,9 +19,10 @@ from dcn_kernels.ops.attention import attention
 from dcn_kernels.ops.checks import pair
 from dcn_kernels.ops.task_conv2d import task_linear
 from dcn_kernels.ops.task_layer_norm import task_layer_norm
-from dcn_kernels.tasks.axis import Unbatchable, Unfusable
+from dcn_kernels.tasks.axis import Unbatchable, Unfusable, with_rank
 from dcn_kernels.tasks.blocks import Conv
 from dcn_kernels.tasks.pending import modes, resolved
+from dcn_kernels.tasks.transposed_conv import TransposedConv
 
 if TYPE_CHECKING:
     from dcn_kernels.tasks.router import Router
@@ -118,6 +119,27 @@ def _conv1d(
     return y if y is NotImplemented else resolved(y).squeeze(2)
 
 
+def _conv_transpose2d(
+    router: Router,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Any:
+    if not (_suits_kernels(input, weight) and router.axis.varies(weight)) or (input.dim(), weight.dim()) != (4, 4):
+        return NotImplemented
+    if groups != 1 or as_pair(dilation) != (1, 1) or input.shape[1] != len(weight):
+        return NotImplemented
+    stride, padding, extra = as_pair(stride), as_pair(padding), as_pair(output_padding)
+    conv = TransposedConv(input, weight, bias, stride, padding, extra)
+    is_valid = min(conv.shape) > 0 and extra[0] < stride[0] and extra[1] < stride[1]
+    return router.compute(conv) if is_valid and (bias is None or bias.shape == weight.shape[1:2]) else NotImplemented
+
+
 def as_pair(value: Any) -> tuple[int, int]:
     return pair("a window", value[0] if isinstance(value, tuple | list) and len(value) == 1 else value, 0)
 
@@ -158,7 +180,7 @@ def _rms_norm(
     )
 
 
-def _attention(
+def attend(
     router: Router,
     query: Tensor,
     key: Tensor,
@@ -174,14 +196,9 @@ def _attention(
     if not axis.is_batched:
         return attention(*tensors, *args, **options)
     with axis.outside():
-        q, k, v = (_with_rank(axis.take(x), rank) for x in (query, key, value))
-        mask = _with_rank(axis.take(attn_mask), rank) if axis.varies(attn_mask) else attn_mask
+        q, k, v = (with_rank(axis.take(x), rank) for x in (query, key, value))
+        mask = with_rank(axis.take(attn_mask), rank) if axis.varies(attn_mask) else attn_mask
         return axis.give(attention(q, k, v, mask, *args, **options))
-
-
-def _with_rank(x: Tensor, rank: int) -> Tensor:
-    """`[T, ...]` with `rank` axes after the tasks'."""
-    return x if x.dim() > rank else _with_rank(x.unsqueeze(1), rank)
 
 
 def _embedding(router: Router, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Any:
@@ -268,10 +285,11 @@ ROUTES: dict[Any, Callable[..., Any]] = {
     fn.linear: _linear,
     fn.conv1d: _conv1d,
     fn.conv2d: _conv2d,
+    fn.conv_transpose2d: _conv_transpose2d,
     fn.adaptive_avg_pool2d: _adaptive_mean_pool,
     fn.layer_norm: _layer_norm,
     fn.rms_norm: _rms_norm,
-    fn.scaled_dot_product_attention: _attention,
+    fn.scaled_dot_product_attention: attend,
     fn.embedding: _embedding,
     Tensor.contiguous: _contiguous,
     Tensor.requires_grad_: _set_requires_grad,

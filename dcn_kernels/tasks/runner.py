@@ -22,7 +22,7 @@ from dcn_kernels.tasks.pending import resolved
 from dcn_kernels.tasks.router import Router
 from dcn_kernels.tasks.snapshots import Attributes, exclusive, host_draws, is_state, own_generators
 from dcn_kernels.tasks.trees import TaskList
-from dcn_kernels.tasks.weights import Assigned, find_places
+from dcn_kernels.tasks.weights import Assigned, Place, find_places
 
 _KEEPS_TENSORS = "it, or its loss, keeps tensors of the pass in a list or a dict"
 
@@ -235,13 +235,19 @@ class _Runner:
         with torch.set_grad_enabled(self.grad_enabled), router:
             if not self.grad_enabled and any(each.requires_grad and each.is_leaf for each in inputs):
                 router.takes_derivatives()
-            with Assigned((place, weights[name]) for place, name in self.places):
+            with Assigned((place, weights[name]) for place, name in self.places), Assigned(self._weight_caches()):
                 output = call_with(self.net, x)
                 weights = {name: table[key] for (table, key), name in self.places}
             result = output if self.then is None else self.then(output, weights, *others)
             self.kept_graph |= torch.is_grad_enabled()
         self._drop_caches()
         return result
+
+    def _weight_caches(self) -> Iterator[tuple[Place, Any]]:
+        """A recurrent layer lists the weights that it is lent. After the pass it is to list its own again."""
+        for module in self.modules.values():
+            if isinstance(module, nn.RNNBase):
+                yield from (((vars(module), key), vars(module)[key]) for key in internals.RNN_CACHES)
 
     def _drop_caches(self) -> None:
         """A module may cache something of its weights in evaluation, and forget it in its own `train`."""

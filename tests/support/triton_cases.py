@@ -74,6 +74,8 @@ MODELS = {
     "activation gelu": lambda: random_case(dk.activation, (8, 128, 512), function="gelu"),
     "activation gated": lambda: random_case(lambda x, up: dk.activation(x, "silu", factor=up), *[(8, 128, 500)] * 2),
     "activation sine": lambda: random_case(dk.activation, (8, 128, 128), function="sin", scale=30),
+    "activation elu": lambda: random_case(dk.activation, (8, 128, 128), function="elu"),
+    "activation softplus": lambda: random_case(dk.activation, (8, 128, 128), function="softplus"),
     "task_layer_norm transformer": lambda: random_case(dk.task_layer_norm, (4, 512, 128), (4, 128), (4, 128)),
     "attention causal": lambda: attention_case((4, 4, 128, 32), (4, 128), 32, is_causal=True),
     "attention masked": lambda: attention_case((2, 4, 77, 128), (2, 90), 128, masked=True),

@@ -14,6 +14,8 @@ FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {  # in the order of t
     "tanh": lambda z, _: torch.tanh(z),
     "sigmoid": lambda z, _: torch.sigmoid(z),
     "sin": lambda z, _: torch.sin(z),
+    "elu": lambda z, alpha: fn.elu(z, alpha),
+    "softplus": lambda z, _: fn.softplus(z),
 }
 
 

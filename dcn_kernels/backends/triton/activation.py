@@ -43,6 +43,17 @@ def _curve(z, negative_slope, FUNCTION: tl.constexpr):
     elif FUNCTION == "sigmoid":
         y, rest = tl.sigmoid(z), tl.sigmoid(-z)
         slope, curvature = y * rest, y * rest * (rest - y)
+    elif FUNCTION == "elu":
+        rising = negative_slope * tl.exp(tl.minimum(z, 0.0))
+        series = z * (1 + z * (1 / 2 + z * (1 / 6 + z * (1 / 24 + z * (1 / 120)))))  # where the difference would cancel
+        y = tl.where(z <= 0, tl.where(z > -0.1, negative_slope * series, rising - negative_slope), z)
+        slope, curvature = tl.where(z <= 0, rising, 1.0), tl.where(z < 0, rising, 0.0)
+    elif FUNCTION == "softplus":
+        small = tl.exp(-tl.abs(z))
+        series = small * (1 - small * (1 / 2 - small * (1 / 3 - small * (1 / 4 - small * (1 / 5)))))
+        y = tl.where(z > 0, z, 0.0) + tl.where(small < 0.04, series, tl.log(1 + small))
+        slope = tl.sigmoid(z)
+        curvature = tl.where(z > 20, 0.0, slope * tl.sigmoid(-z))
     else:
         y, slope = tl.sin(z), tl.cos(z)
         curvature = -y

@@ -167,6 +167,23 @@ def outside_python(x):
         return x.sin()
 
 
+@pytest.mark.parametrize("tail", [[nn.ReLU(True), nn.MaxPool2d(2)], [nn.ELU(), nn.AvgPool2d(2)]], ids=str)
+@pytest.mark.parametrize(
+    ("norm", "kernels"),
+    [(nn.GroupNorm(2, 4), ["task_layer_norm", "task_norm"]), (nn.InstanceNorm2d(4, affine=True), ["task_norm"])],
+    ids=str,
+)
+def test_a_group_norm_takes_its_activation_and_pool(norm, kernels, tail, monkeypatch, together):
+    net = nn.Sequential(nn.Conv2d(2, 4, 3), norm, *tail)
+    assert_runs_as_a_loop(net, 2, 6, 7)
+    calls, launch = [], cpu.launch
+    monkeypatch.setattr(cpu, "launch", lambda call: (calls.append(call), launch(call)))
+    dk.tasks.run(net, dk.tasks.expand(net, 2), torch.randn(2, 4, 2, 6, 7, dtype=torch.float64))
+    assert [call.op for call in calls] == ["task_conv2d", *kernels]
+    assert calls[-1].options["activation"]
+    assert calls[-1].options["pool"]
+
+
 @pytest.mark.parametrize(
     "run",
     [
@@ -180,6 +197,9 @@ def outside_python(x):
         written_through(lambda y: y.contiguous()),
         written_through(lambda y: y.permute(0, 2, 3, 1).contiguous()),
         written_through(lambda y: y.permute(0, 2, 3, 1).reshape(-1, 3)),
+        lambda m, x: fn.group_norm(m.conv(x), 1).view(len(x), -1),
+        lambda m, x: fn.instance_norm(m.conv(x)).add_(m.conv(x)).relu_().view(len(x), -1),
+        lambda m, x: fn.conv_transpose2d(m.conv(x), m.conv.weight, stride=2).view(len(x), -1),
         reused,
         made_without_gradients,
         read_by_strides,

@@ -30,12 +30,23 @@ LAYERS = [
     (nn.BatchNorm3d(3), (3, 2, 3, 2)),
     (nn.GroupNorm(2, 6), (6, 3, 4)),
     (nn.GroupNorm(2, 8), (8,)),
+    (nn.GroupNorm(1, 3, eps=0.1, affine=False), (3, 5)),
+    (nn.GroupNorm(3, 6), (6, 2, 3, 2)),
+    (nn.GroupNorm(4, 4), (4, 3, 2)),
     (nn.LayerNorm(5), (3, 5)),
     (nn.LayerNorm((2, 3, 4), bias=False), (2, 3, 4)),
     (nn.LayerNorm((2, 3, 4, 2)), (2, 3, 4, 2)),
     (nn.RMSNorm(5), (3, 5)),
     (nn.InstanceNorm1d(3, affine=True), (3, 6)),
     (nn.InstanceNorm2d(3, affine=True), (3, 4, 4)),
+    (nn.InstanceNorm3d(2), (2, 3, 2, 3)),
+    (nn.ConvTranspose2d(3, 2, 2, 2), (3, 4, 5)),
+    (nn.ConvTranspose2d(3, 2, 4, 2, 1, bias=False), (3, 1, 3)),
+    (nn.ConvTranspose2d(2, 3, 3, 2, 1, 1), (2, 3, 4)),
+    (nn.ConvTranspose2d(2, 3, 3), (2, 3, 4)),
+    (nn.ConvTranspose2d(2, 3, (1, 5), (3, 2), (0, 3), (2, 1)), (2, 3, 4)),
+    (nn.ConvTranspose2d(2, 4, 3, 2, groups=2), (2, 3, 4)),
+    (nn.ConvTranspose2d(2, 3, 3, dilation=2, output_padding=1), (2, 3, 4)),
 ]
 
 

@@ -15,7 +15,8 @@ SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm_80 has 163 KiB, but sm_86 
 CASES = (*MODELS, *IMAGES)
 PRODUCTS = ("grouped_linear", "decoder_mix", "task_conv2d", "task_linear", "conv_relu_pool", "attention")
 # Compiling every case takes ten minutes, so the quick run has one for each op: the papers' own, if there is one.
-ONE_EACH = {name.split()[0]: name for name in sorted(CASES[::-1], key=lambda name: "dcn4" in name)}.values()
+ONE_EACH = [name for name in CASES if "dcn4" in name]
+ONE_EACH += ["activation gated", "attention causal", "task_layer_norm transformer", "tile_norm resized"]
 QUICK = {
     *((name, "ieee", 80) for name in ONE_EACH),
     *((name, "bfloat16", 90) for name in ONE_EACH if name.startswith(PRODUCTS)),

@@ -80,6 +80,27 @@ def test_groups_of_tasks(count, monkeypatch):
         assert assert_as_without_replays(monkeypatch, make, [episodes(3, 4, tasks=5) for _ in range(CALLS)])[-1]
 
 
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_recurrent_layers(layer, monkeypatch):
+    def make():
+        rnn = layer(4, 3, 2, batch_first=True, dropout=0.3)
+        return MAML(Custom(lambda m, x: m.rnn(x)[0][:, -1], rnn=rnn).double(), 1, 0.1)
+
+    assert assert_as_without_replays(monkeypatch, make, [episodes(2, 4) for _ in range(CALLS)])[-1]
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_packed_sequences_whose_lengths_change(monkeypatch):
+    def run(m, x):
+        lengths = 1 + (x[:, :2, 0] > 0).sum(1)
+        return m.rnn(nn.utils.rnn.pack_padded_sequence(x, lengths, True, False))[1][0]
+
+    def make():
+        return MAML(Custom(run, rnn=nn.GRU(4, 3)).double(), 1, 0.1)
+
+    assert_as_without_replays(monkeypatch, make, [episodes(3, 4) for _ in range(CALLS)])
+
+
 SETTINGS = {}
 
 

@@ -1,0 +1,119 @@
+"""The routes that find attention among a network's own ops, as in `(q @ k.mT * scale + mask).softmax(-1) @ v`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as fn
+from torch import Tensor
+
+from dcn_kernels.tasks.elementwise_routes import PRODUCTS, QUOTIENTS, SUMS, is_number, suits_kernel
+from dcn_kernels.tasks.pending import modes, resolved
+from dcn_kernels.tasks.routes import attend
+from dcn_kernels.tasks.scores import Scores
+
+if TYPE_CHECKING:
+    from dcn_kernels.tasks.router import Router
+
+_LEAST_LENGTH = 16  # of the queries and of the keys
+
+
+def _scores(router: Router, x: Any, has_softmax: bool = False) -> Scores | None:
+    block = router.open_block(x)
+    return block if isinstance(block, Scores) and block.has_softmax == has_softmax else None
+
+
+def _matmul(router: Router, input: Any = None, other: Any = None, **options: Any) -> Any:
+    if options or not (router.fuses and _are_batches(input, other)):
+        return NotImplemented
+    if scores := _scores(router, input, has_softmax=True):
+        return _weighted_values(router, scores, other)
+    if min(input.shape[-2], other.shape[-1]) < _LEAST_LENGTH or not suits_kernel(input) or modes(input).autocast:
+        return NotImplemented
+    x = resolved(input)
+    return router.defer(Scores(x, other)) if router.axis.varies(x, other) else NotImplemented
+
+
+def _bmm(router: Router, input: Any = None, *args: Any, **options: Any) -> Any:
+    is_plain = isinstance(input, Tensor) and input.dim() == 3 and len(args) == 1
+    return _matmul(router, input, *args, **options) if is_plain else NotImplemented
+
+
+def _are_batches(a: Any, b: Any) -> bool:
+    """Whether `a @ b` is a batch of matrix products, with nothing broadcast."""
+    if not (isinstance(a, Tensor) and type(b) is Tensor and a.dim() == b.dim() > 2 and b.numel() > 0):
+        return False
+    return (a.shape[:-2], a.shape[-1], a.dtype, a.device) == (b.shape[:-2], b.shape[-2], b.dtype, b.device)
+
+
+def _weighted_values(router: Router, scores: Scores, values: Tensor) -> Any:
+    mask = scores.bias
+    if scores.hidden is not None:
+        mask = torch.where(scores.hidden, -math.inf, values.new_zeros(()) if mask is None else mask)
+    y = attend(router, scores.x, scores.other.mT, values, mask, scale=scores.scale)
+    if mask is None or y is NotImplemented:
+        return y
+    return y.masked_fill(
+        (mask == -math.inf).all(-1, keepdim=True), math.nan
+    )  # a softmax of no keys; the kernel gives 0
+
+
+def _scale(power: int, router: Router, input: Any, other: Any, **options: Any) -> Any:
+    x, factor = (other, input) if power == 1 and is_number(input) else (input, other)
+    scores = _scores(router, x)
+    if not scores or options or not (is_number(factor) and 0 < factor < math.inf):
+        return NotImplemented
+    is_bare = scores.bias is None and scores.hidden is None
+    return router.defer(scores._replace(scale=scores.scale * factor**power)) if is_bare else NotImplemented
+
+
+def _is_mask(mask: Any, scores: Tensor, dtype: torch.dtype) -> bool:
+    if type(mask) is not Tensor or (mask.dtype, mask.device) != (dtype, scores.device):
+        return False
+    sizes = zip(mask.shape[::-1], scores.shape[::-1], strict=False)
+    return 0 < mask.dim() <= scores.dim() and all(size in (1, full) for size, full in sizes)
+
+
+def _add(router: Router, input: Any, other: Any, *rest: Any, **options: Any) -> Any:
+    scores = _scores(router, input)
+    if not scores or rest or options or scores.bias is not None or not _is_mask(other, input, input.dtype):
+        return NotImplemented
+    if torch.is_grad_enabled() and router.axis.held(other)[0].requires_grad:  # the kernel gives a mask no gradient
+        return NotImplemented
+    return router.defer(scores._replace(bias=other))
+
+
+def _masked_fill(inplace: bool, router: Router, input: Tensor, mask: Any, value: Any) -> Any:
+    scores = _scores(router, input)
+    if not scores or scores.hidden is not None or not (is_number(value) and value == -math.inf):
+        return NotImplemented
+    is_mask = _is_mask(mask, input, torch.bool)
+    return router.extend(input, scores._replace(hidden=mask), inplace) if is_mask else NotImplemented
+
+
+def _softmax(router: Router, input: Tensor, dim: Any = None, dtype: Any = None, **options: Any) -> Any:
+    scores = _scores(router, input)
+    if not scores or "out" in options or dim not in (-1, input.dim() - 1) or dtype not in (None, input.dtype):
+        return NotImplemented
+    return router.defer(scores._replace(has_softmax=True))
+
+
+def _dropout(router: Router, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    return input if _scores(router, input, has_softmax=True) and (p == 0 or not training) else NotImplemented
+
+
+ATTENTION_ROUTES: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _matmul),
+    **dict.fromkeys((torch.bmm, Tensor.bmm), _bmm),
+    **dict.fromkeys(PRODUCTS, partial(_scale, 1)),
+    **dict.fromkeys(QUOTIENTS, partial(_scale, -1)),
+    **dict.fromkeys(SUMS, _add),
+    **dict.fromkeys((torch.masked_fill, Tensor.masked_fill), partial(_masked_fill, False)),
+    Tensor.masked_fill_: partial(_masked_fill, True),
+    **dict.fromkeys((fn.softmax, torch.softmax, Tensor.softmax), _softmax),
+    fn.dropout: _dropout,
+}
