@@ -51,7 +51,9 @@ class Captured[Result]:
 
     def _run(self) -> Result:
         versions = [x._version for x in self._inputs]
+        torch.clear_autocast_cache()  # a cast made before the step would not be recorded, and so would go stale
         result = self._step(*self._inputs)
+        torch.clear_autocast_cache()
         self._written.update(index for index, x in enumerate(self._inputs) if x._version != versions[index])
         # A replayed result has no graph. One kept alive would also tie the next call's gradients to this CUDA stream.
         return map_tensors(Tensor.detach, result)

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from dcn_kernels.backends.call import Options
@@ -66,6 +67,7 @@ def activation(
 
 def _in_rows(options: Options, x: Tensor, factor: Tensor | None) -> Tensor:
     """A short first axis may be the tasks, and is kept: a replay can then leave each task to one thread."""
-    rows = (len(x) if x.dim() > 1 and len(x) <= _MOST_TASKS else 1, -1) if x.numel() else (0, 1)
+    tasks = x.shape[0] if x.dim() > 1 and not torch.compiler.is_compiling() else 1
+    rows = (tasks if isinstance(tasks, int) and tasks <= _MOST_TASKS else 1, -1) if x.numel() else (0, 1)
     factor = None if factor is None else factor.reshape(rows)
     return run(OP, options, x=x.reshape(rows), factor=factor)[0].view(x.shape)

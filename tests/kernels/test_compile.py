@@ -164,6 +164,12 @@ def test_a_trace_is_right_on_other_inputs(trace):
         assert_agree([traced(*others)], [mixture(*others)], TOLERANCE)
 
 
+def test_an_exported_activation_takes_any_batch():
+    x, batch = torch.randn(2000, 3), {0: torch.export.Dim("batch")}
+    program = torch.export.export(Wrapped(lambda x: dk.activation(x, "tanh")), (x[:4],), dynamic_shapes=((batch,),))
+    torch.testing.assert_close(program.module()(x), x.tanh())
+
+
 def test_autocast():
     inputs = [x.detach().float().requires_grad_() for x in block_inputs()]
     with torch.autocast(DEVICE, torch.bfloat16):

@@ -35,7 +35,10 @@ Batch = tuple[Any, ...]
 
 
 class _Outsider(Exception):
-    """The loss depends on a tensor that needs a gradient and is not a parameter of the learner."""
+    """The loss depends on a tensor that needs a gradient and is not a parameter of the learner.
+
+    Its argument is that loss. Computing it again would update running statistics twice.
+    """
 
 
 class _Kind:
@@ -105,6 +108,9 @@ class Replays:
         try:
             with torch.inference_mode(False), torch.set_grad_enabled(tracked):
                 result, grads = kind.captured(*inputs)
+        except _Outsider as outsider:
+            kind.back_off()
+            return outsider.args[0]
         except Exception:  # running it as it is gives the proper error, if there is one
             kind.back_off()
             circumstances.reseed()
@@ -137,7 +143,7 @@ def _as_step(method: Callable[..., Any], batch: Batch, parameters: list[nn.Param
             return result, []
         leaves, is_older = reach(result, first_node)
         if is_older or not leaves <= set(parameters):
-            raise _Outsider
+            raise _Outsider(result)
         return result, list(torch.autograd.grad(result, parameters, allow_unused=True))
 
     return step

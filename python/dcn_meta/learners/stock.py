@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from dcn_kernels.tasks.snapshots import Attributes, own_generators
 _LAYERS = ("torch.nn.modules.", "torch.nn.functional", "dcn_kernels.", "dcn_meta.")
 _UNPATCHED = {"torch", "dcn_kernels", "dcn_meta", "builtins", "abc", "collections", "contextlib", "typing"}
 _UNPATCHED |= {"warnings", "_py_warnings"}
-_CACHED = type(functools.cache(print))
+_DECORATORS = staticmethod, type(functools.cache(print))
 
 
 class Stock:
@@ -42,7 +42,7 @@ class Stock:
         ):
             return None
         called = (x for names in _namespaces(modules) for x in names.values() if callable(x))
-        return Stock(learner) if all(_home(x).partition(".")[0] in _UNPATCHED for x in called) else None
+        return Stock(learner) if all(_is_unpatched(_home(x)) for x in called) else None
 
     def unchanged(self) -> bool:
         return self._attributes.unchanged() and self._current_outline() == self._outline
@@ -63,9 +63,19 @@ def _namespaces(modules: list[nn.Module]) -> list[Any]:
 
 
 def _home(code: Any) -> str:
-    """The module that defines it. `functools.wraps` can give it the `__module__` of another."""
-    if isinstance(code, _CACHED):
-        return _home(code.__wrapped__)
+    """The module that defines it or, under a decorator of torch's or Python's, what it wraps.
+
+    `functools.wraps` can give it the `__module__` of another.
+    """
+    if isinstance(code, MethodType):
+        return _home(code.__func__)
     if isinstance(code, FunctionType):
-        return str(code.__globals__.get("__name__"))
-    return (code if isinstance(code, type) else type(code)).__module__
+        home = str(code.__globals__.get("__name__"))
+    else:
+        home = (code if isinstance(code, type) else type(code)).__module__
+    is_decorator = isinstance(code, _DECORATORS) or (isinstance(code, FunctionType) and _is_unpatched(home))
+    return _home(code.__wrapped__) if is_decorator and hasattr(code, "__wrapped__") else home
+
+
+def _is_unpatched(home: str) -> bool:
+    return home.partition(".")[0] in _UNPATCHED

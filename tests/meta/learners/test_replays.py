@@ -101,6 +101,28 @@ def test_packed_sequences_whose_lengths_change(monkeypatch):
     assert_as_without_replays(monkeypatch, make, [episodes(3, 4) for _ in range(CALLS)])
 
 
+def test_replays_within_one_autocast_block_follow_the_weights():
+    net = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(8, 3))
+    learner, batch = MAML(net, 1, 0.1, adapted=["2.*"]).eval(), episodes(1, 4, 4, dtype=torch.float32)[:3]
+    with torch.autocast("cpu"):
+        before = [learner(*batch) for _ in range(CALLS)]
+    net[0].weight.detach().neg_()
+    with torch.autocast("cpu"):
+        after, was_replayed, learner.replay = learner(*batch), learner._replays.active, False
+        assert torch.equal(after, learner(*batch))
+    assert was_replayed
+    assert not torch.equal(after, before[-1])
+
+
+def test_an_abandoned_recording_updates_running_statistics_once(monkeypatch):
+    outsider = nn.Parameter(torch.ones((), dtype=torch.float64))
+
+    def make_with_outsider():
+        return MAML(make().net.body, 2, 0.1, loss=lambda output, y: fn.cross_entropy(outsider * output, y))
+
+    assert not any(assert_as_without_replays(monkeypatch, make_with_outsider, [episodes(4) for _ in range(CALLS)]))
+
+
 SETTINGS = {}
 
 
@@ -190,6 +212,9 @@ def test_code_from_elsewhere_is_not_stock():
         assert not Stock.of(learner)
     for owner in (fn, torch, torch.Tensor):
         with mock.patch.object(owner, "relu", functools.wraps(owner.relu)(lambda x: x)):
+            assert not Stock.of(learner)
+    for patch in (random.Random().expovariate, torch.enable_grad()(lambda x: x)):
+        with mock.patch.object(fn, "relu", patch):
             assert not Stock.of(learner)
     learner.loss = functools.update_wrapper(functools.partial(fn.cross_entropy), fn.cross_entropy)
     assert not Stock.of(learner)
