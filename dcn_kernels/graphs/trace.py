@@ -41,11 +41,15 @@ class Trace(TorchFunctionMode):
         self._alive = list(inputs)
         self._stand_ins: dict[int, Tensor] = {}
         self._outside: set[Any] = set()
+        self._constants: set[int] = set()  # made by factories alone; the recording checks that they are constant
         self.inputs = list(map(self._stand_in, inputs)) if earlier is None else inputs
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _HOST_READS or not torch.is_grad_enabled():  # as in a custom Function, whose backward goes unseen
+        is_constant = self._constants.issuperset(map(id, internals.tensors_in((args, *kwargs.values()))))
+        if func in _HOST_READS and not is_constant:
+            raise Untraceable(func)
+        if not torch.is_grad_enabled():  # as in a custom Function, whose backward goes unseen
             raise Untraceable(func)
         autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
         described = (self._describe(args[0]), args[1]) if func is normalize else self._describe(args)
@@ -64,6 +68,7 @@ class Trace(TorchFunctionMode):
             if isinstance(y, Tensor):
                 self._numbers[id(y)] = len(self._alive)
                 self._alive.append(y)
+                (self._constants.add if is_constant else self._constants.discard)(id(y))
         return result
 
     def note(self, result: Any) -> None:

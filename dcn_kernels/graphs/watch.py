@@ -72,6 +72,7 @@ class Watch(TorchDispatchMode):
         self.reads: Reads = {}
         self.optimizers: set[Optimizer] = set()
         self._own = {0}
+        self._constant: set[int] = set()  # the memory whose values are the same in every call
         self._random_state = torch.get_rng_state()
 
     @property
@@ -117,8 +118,22 @@ class Watch(TorchDispatchMode):
             known = set(map(address, inputs))
             fresh = [y for y in outputs if address(y) not in known]
             self._own.update(map(address, fresh))
+            self._follow_constants(func, inputs, outputs)
             self.note(func, args, kwargs, result, fresh)
         return result
+
+    def _follow_constants(self, func: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        """Values are constant if they come from factories such as `arange` alone. The kernels write to `empty` ones."""
+        is_unknown = torch.Tag.nondeterministic_seeded in func.tags or "empty" in func.__name__
+        if self._are_constant(inputs) and not is_unknown:
+            self._constant.update(map(address, outputs))
+        else:
+            may_write = func._schema.is_mutable or "batch_norm" in func.__name__
+            self._constant.difference_update(map(address, outputs + inputs if may_write else outputs))
+
+    def _are_constant(self, tensors: list[Tensor]) -> bool:
+        """Never on a GPU, where a graph cannot wait for any value."""
+        return self.device.type == "cpu" and self._constant.issuperset(map(address, tensors))
 
     def use(self, tensors: list[Tensor]) -> None:
         self.outside.update((address(x), x.untyped_storage()) for x in tensors if address(x) not in self._own)
@@ -142,6 +157,8 @@ class Watch(TorchDispatchMode):
         if func is aten.lift_fresh.default:  # memory that cannot be resized is an array's, which Python may change
             is_constant = self.device.type == "cpu" and result.untyped_storage().resizable()
             return None if is_constant else "it makes a tensor from Python's values"
+        if inputs and self._are_constant(inputs):
+            return None
         if func is aten.index.Tensor:
             by_values = any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
         else:

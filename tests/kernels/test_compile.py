@@ -166,7 +166,7 @@ def test_a_trace_is_right_on_other_inputs(trace):
 
 def test_an_exported_activation_takes_any_batch():
     x, batch = torch.randn(2000, 3), {0: torch.export.Dim("batch")}
-    program = torch.export.export(Wrapped(lambda x: dk.activation(x, "tanh")), (x[:4],), dynamic_shapes=((batch,),))
+    program = torch.export.export(Wrapped(lambda x: dk.activation(x, "tanh")), (x[:4],), dynamic_shapes=(batch,))
     torch.testing.assert_close(program.module()(x), x.tanh())
 
 

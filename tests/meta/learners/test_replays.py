@@ -256,6 +256,25 @@ class Reversed(torch.autograd.Function):
         return -grad
 
 
+def reads_a_constant_that_it_overwrote(m, x):
+    total = torch.zeros(2, dtype=x.dtype)
+    total[1:].copy_(x[0, :1])
+    return m.layer(x) * (1 + bool(total.sum() > 0))
+
+
+def test_reading_a_constant_on_the_host_is_replayed_and_never_stale(monkeypatch):
+    def run(m, x):
+        return m.layer(x) * int((torch.arange(len(x)) < m.limit).sum())
+
+    def make():
+        return MAML(Custom(run, layer=nn.Linear(4, 3), limit=2).double())
+
+    def between(learner, index):
+        learner.net.limit = 2 + (index >= CALLS)
+
+    assert assert_as_without_replays(monkeypatch, make, [episodes(4) for _ in range(CALLS + 2)], between)[CALLS - 1]
+
+
 def stores(m, x):
     m.output = m.layer(x)
     return m.output
@@ -271,6 +290,9 @@ def stores(m, x):
         lambda m, x: m.layer(x) if m.generator.random() < 0.9 else -m.layer(x),
         lambda m, x: Reversed.apply(m.layer(x)),
         lambda m, x: m.layer(x + m.average.data.mul_(0.9).add_(0.1)),
+        lambda m, x: m.layer(x) * (1 + bool(torch.rand(()) < 0.5)),
+        lambda m, x: m.layer(x) * (1 + bool(torch.zeros(4).double().add_(x[0]).sum() > 0)),
+        reads_a_constant_that_it_overwrote,
         stores,
     ],
 )
