@@ -5,8 +5,9 @@
 
 namespace dcn::DCN_ISA {
 
+// Not inlined, or GCC 12 crashes as it tries to vectorise the lanes again for AVX-512.
 template <class V, class F>
-DCN_INLINE V each_lane(V x, F f) {
+__attribute__((noinline)) V each_lane(V x, F f) {
   for (int i = 0; i < kLanes<Lane<V>>; ++i) x[i] = f(x[i]);
   return x;
 }

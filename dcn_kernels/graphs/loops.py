@@ -15,13 +15,14 @@ from typing import Any
 import torch
 
 from dcn_kernels.backends import fused
-from dcn_kernels.graphs.steps import Loop, View
+from dcn_kernels.graphs.steps import Buffer, Loop, View
 
 COPY, ADD, MULTIPLY, DIVIDE, RECTIFY, GATE, MULTIPLY_ADD, ADD_SCALED_PRODUCT, SCALED_DIFFERENCE = range(9)
 """As in `csrc/program.h`."""
 
 _MAX_RANK = 5
-_MOST_SCATTERED = 1 << 15  # elements; torch is faster on more, unless the operands have long rows or it is a transpose
+_LEAST_TRANSPOSED = 1 << 10  # elements
+_MOST_SCATTERED = 1 << 15  # elements; torch is faster on more, unless the operands have long rows or columns
 
 Assignment = tuple[Any, ...]
 """The output, the formula and its operands, which are views or numbers."""
@@ -96,8 +97,24 @@ def as_loops(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> list[
         return []
     loops = [_loop(*assignment) for assignment in rule(result, *args, **kwargs)]
     if all(loop and _rounds_like_torch(loop.formula, result.dtype, _native().instruction_set()) for loop in loops):
-        return list(filter(None, loops))
+        return [part for loop in filter(None, loops) for part in _transposes_first(loop)]
     return []
+
+
+def _is_transposed(x: View) -> bool:
+    return len(x.strides) > 1 and x.strides[-2] == 1 < x.strides[-1]
+
+
+def _transposes_first(loop: Loop) -> list[Loop]:
+    """A copy transposes whole blocks at a time, where another formula would gather each element."""
+    shape, dtype = loop.writes[0].shape, loop.writes[0].dtype
+    if loop.formula == COPY or math.prod(shape) < _LEAST_TRANSPOSED:
+        return [loop]
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    size = math.prod(shape) * dtype.itemsize
+    copies = {x: View(Buffer(size), dtype, 0, shape, strides) for x in loop.reads if _is_transposed(x)}
+    first = [Loop(COPY, [copy], [x]) for x, copy in copies.items()]
+    return [*first, loop._replace(reads=[copies.get(x, x) for x in loop.reads])]
 
 
 def _native() -> Any:
@@ -127,13 +144,11 @@ def _loop(out: View, formula: int, *operands: Any) -> Loop | None:
         axes.append((1, [1] * len(views)))
     if len(axes) > _MAX_RANK or not all(strides[0] for _, strides in axes):
         return None
-    is_transpose = formula == COPY and len(axes) > 1 and axes[-2][1][1] == 1
-    if math.prod(out.shape) > _MOST_SCATTERED and (axes[-1][0] < 8 or (max(axes[-1][1]) > 1 and not is_transpose)):
-        return None
     shape, by_axis = zip(*axes, strict=True)
     by_view = zip(views, zip(*by_axis, strict=True), strict=True)
     out, *reads = (replace(x, shape=shape, strides=own) for x, own in by_view)
-    return Loop(formula, [out], reads)
+    is_scattered = shape[-1] < 8 or any(x.strides[-1] > 1 and not _is_transposed(x) for x in reads)
+    return None if is_scattered and math.prod(shape) > _MOST_SCATTERED else Loop(formula, [out], reads)
 
 
 def add_loop(program: Any, loop: Loop) -> None:

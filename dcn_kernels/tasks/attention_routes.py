@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from dcn_kernels.tasks.router import Router
 
 _LEAST_LENGTH = 16  # of the queries and of the keys
+_PRODUCT = re.compile(r"(?P<batch>[.\w]+)(?P<i>\w)(?P<k>\w),(?P=batch)(?P<right>\w\w)->(?P=batch)(?P=i)(?P<j>\w)")
 
 
 def _scores(router: Router, x: Any, has_softmax: bool = False) -> Scores | None:
@@ -41,6 +43,20 @@ def _matmul(router: Router, input: Any = None, other: Any = None, **options: Any
 def _bmm(router: Router, input: Any = None, *args: Any, **options: Any) -> Any:
     is_plain = isinstance(input, Tensor) and input.dim() == 3 and len(args) == 1
     return _matmul(router, input, *args, **options) if is_plain else NotImplemented
+
+
+def _einsum(router: Router, equation: Any, *operands: Any) -> Any:
+    """`bhid,bhjd->bhij` and `bhij,bhjd->bhid`, in any letters."""
+    form = _PRODUCT.fullmatch(equation.replace(" ", "")) if isinstance(equation, str) else None
+    if not form or len(operands) != 2 or not all(isinstance(x, Tensor) for x in operands):
+        return NotImplemented
+    letters = form["batch"].replace("...", "") + form["i"] + form["j"] + form["k"]
+    if len(set(letters)) < len(letters) or form["right"] not in (form["k"] + form["j"], form["j"] + form["k"]):
+        return NotImplemented
+    left, right = operands[0], resolved(operands[1])
+    if right.dim() < 2 or ("..." not in form["batch"] and right.dim() != len(form["batch"]) + 2):
+        return NotImplemented
+    return _matmul(router, left, right if form["right"][0] == form["k"] else right.mT)
 
 
 def _are_batches(a: Any, b: Any) -> bool:
@@ -109,6 +125,7 @@ def _dropout(router: Router, input: Tensor, p: float = 0.5, training: bool = Tru
 ATTENTION_ROUTES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _matmul),
     **dict.fromkeys((torch.bmm, Tensor.bmm), _bmm),
+    torch.einsum: _einsum,
     **dict.fromkeys(PRODUCTS, partial(_scale, 1)),
     **dict.fromkeys(QUOTIENTS, partial(_scale, -1)),
     **dict.fromkeys(SUMS, _add),

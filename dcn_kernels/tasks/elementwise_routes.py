@@ -171,7 +171,7 @@ def _cast_like(router: Router, x: Tensor, other: Tensor) -> Any:
 PRODUCTS = (torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__)
 QUOTIENTS = (torch.div, Tensor.div, Tensor.__truediv__)
 SUMS = (torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__)
-EITHER_PENDING = frozenset((*PRODUCTS, *QUOTIENTS))
+EITHER_PENDING = frozenset((*PRODUCTS, *QUOTIENTS, torch.einsum))
 """The functions whose second argument may be pending too."""
 
 ELEMENTWISE_ROUTES: dict[Any, Callable[..., Any]] = {

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _LEAST_PRODUCTS = 1 << 23  # what repays a launch from Python
+_LEAST_ROWS = 64
 
 
 def _suits_kernels(x: Tensor, weight: Tensor) -> bool:
@@ -48,6 +49,23 @@ def _linear(router: Router, input: Tensor, weight: Tensor, bias: Tensor | None =
         rows = x if x.dim() == 3 else x.reshape(len(x), -1, x.shape[-1])
         y = task_linear(rows, axis.take(weight), axis.take(bias))
         return axis.give(y if x.dim() == 3 else y.view(*x.shape[:-1], -1))
+
+
+def _product(router: Router, input: Any = None, other: Any = None, bias: Any = None, **options: Any) -> Any:
+    """`input @ other + bias`, with a matrix of the task's own. It may need transposing, which many rows repay."""
+    if options or not all(type(x) is Tensor and x.layout == torch.strided for x in (input, other)):
+        return NotImplemented
+    if input.dim() < 2 or other.dim() != 2 or not router.axis.varies(other):
+        return NotImplemented
+    is_worthwhile = other.mT.is_contiguous() or input.shape[:-1].numel() >= _LEAST_ROWS
+    return _linear(router, input, other.mT, bias) if is_worthwhile else NotImplemented
+
+
+def _matrix_product(router: Router, *args: Any, **options: Any) -> Any:
+    """`mm(a, b)` or `addmm(bias, a, b)`."""
+    if len(args) not in (2, 3) or not all(isinstance(x, Tensor) for x in args) or args[-2].dim() != 2:
+        return NotImplemented
+    return _product(router, *args[-2:], *args[:-2], **options)
 
 
 def _shared_linear(router: Router, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
@@ -283,6 +301,8 @@ _READS = (Tensor.__bool__, Tensor.item, Tensor.tolist, Tensor.__int__, Tensor.__
 
 ROUTES: dict[Any, Callable[..., Any]] = {
     fn.linear: _linear,
+    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _product),
+    **dict.fromkeys((torch.mm, Tensor.mm, torch.addmm, Tensor.addmm), _matrix_product),
     fn.conv1d: _conv1d,
     fn.conv2d: _conv2d,
     fn.conv_transpose2d: _conv_transpose2d,

@@ -99,6 +99,15 @@ def test_transposes_and_short_rows(shape):
     assert_replays(step, lambda: [torch.randn(shape)])
 
 
+@pytest.mark.parametrize("shape", [(3, 37, 19), (2, 9, 4001), (4, 130, 70)])
+def test_operands_in_opposite_layouts(shape):
+    def step(a):
+        turned = (a * a).mT.contiguous().mT
+        return a.add(turned, alpha=0.3), turned - a, a.addcmul(turned, turned[:1]), (a + 1).mul_(turned)
+
+    assert_replays(step, lambda: [torch.randn(shape)])
+
+
 def test_infinities_and_nans_pass_as_in_torch():
     special = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.0, 1.0])
     assert_replays(lambda *x: [step(*x) for step in STEPS[:10]], lambda: special[torch.randint(5, (2, 6, 4, 5))])

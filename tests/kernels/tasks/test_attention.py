@@ -71,6 +71,8 @@ def scores_changed_afterwards(q, k, v):
         lambda q, k, v: ((q * 0.5) @ k.mT).softmax(dim=-1) @ v,
         lambda q, k, v: torch.bmm(torch.softmax(q[:, 0].bmm(k[:, 1].mT) + SLOPE, 2), v[:, 0, :, :1]),
         lambda q, k, v: fn.dropout((q @ k[:, :, 1:].mT).softmax(-1), 0.5, training=False) @ v[:, :, 1:],
+        lambda q, k, v: torch.einsum("bhij,bhjd->bhid", torch.einsum("bhid,bhjd->bhij", q, k).softmax(-1), v),
+        lambda q, k, v: torch.einsum("... a b, ... c b -> ... a c", (q @ k.mT).softmax(-1), v.mT),
         as_in_gpt,
         masked_in_place,
         with_its_weights,
@@ -95,6 +97,9 @@ def test_attention_written_out_is_one_kernel(run, monkeypatch, together):
         lambda q, k, v: (q @ k.mT + v[..., :1].mT).softmax(-1) @ v,
         lambda q, k, v: (q @ k.mT).masked_fill(FUTURE, -3.0).softmax(-1) @ v,
         lambda q, k, v: fn.dropout((q @ k.mT).softmax(-1), 1.0) @ v + v,
+        lambda q, k, v: torch.einsum("bhji,bhjd->bhid", (q @ k.mT).softmax(-1), v),
+        lambda q, k, v: torch.einsum("bhij,bhjd->bhdi", (q @ k.mT).softmax(-1), v),
+        lambda q, k, v: torch.einsum("bhii,bhid->bhid", (q @ k.mT).softmax(-1), v),
         mask_changed_afterwards,
     ],
 )

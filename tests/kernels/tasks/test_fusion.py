@@ -167,6 +167,26 @@ def outside_python(x):
         return x.sin()
 
 
+@pytest.mark.parametrize(
+    ("run", "is_routed"),
+    [
+        (lambda m, x: x @ m.weight, True),
+        (lambda m, x: torch.matmul(x[0, :2], m.weight.T.contiguous().T), True),
+        (lambda m, x: torch.addmm(m.bias, x.flatten(0, 1), m.weight), True),
+        (lambda m, x: x.flatten(0, 1).mm(m.weight), True),
+        (lambda m, x: x[0] @ m.weight, False),
+        (lambda m, x: torch.addmm(m.bias[:1], x.flatten(0, 1), m.weight), False),
+        (lambda m, x: torch.addmm(m.bias, x.flatten(0, 1), m.weight, alpha=2), False),
+    ],
+)
+def test_a_product_with_a_weight_is_a_linear_map(run, is_routed, monkeypatch, together):
+    calls, launch = [], cpu.launch
+    monkeypatch.setattr(cpu, "launch", lambda call: (calls.append(call), launch(call)))
+    net = Custom(run, weight=nn.Parameter(torch.randn(3, 5)), bias=nn.Parameter(torch.randn(5)))
+    assert_runs_as_a_loop(net, 16, 3)
+    assert bool(calls) == is_routed
+
+
 @pytest.mark.parametrize("tail", [[nn.ReLU(True), nn.MaxPool2d(2)], [nn.ELU(), nn.AvgPool2d(2)]], ids=str)
 @pytest.mark.parametrize(
     ("norm", "kernels"),

@@ -27,6 +27,12 @@ pytestmark = pytest.mark.skipif(bool(cpu.unavailable()), reason="the C++ extensi
 CALLS = 9
 
 
+@pytest.fixture(autouse=True)
+def _unpatched_modules(monkeypatch):
+    """Making a model of `transformers` adds a method to `nn.Module`, after which no learner counts as stock."""
+    monkeypatch.delattr(nn.Module, "smart_apply", raising=False)
+
+
 def history(make, batches, between=lambda learner, index: None, evaluate=False):
     """Everything that a training loop sees, and which of its calls were replays."""
     torch.manual_seed(0)
