@@ -7,7 +7,19 @@ namespace {
 
 enum { kX, kWeight, kBias };
 
-constexpr Int kBlockRows = 64;  // summed apart before they join the total
+constexpr Int kBlockRows = 64, kBlockStrips = 256;  // summed apart before they join the total
+
+// The sum of the lanes of term(i) for i below `strips`. A group norm's rows have millions of elements.
+template <class F>
+DCN_INLINE auto sum_row(Int strips, F term) {
+  decltype(term(0)) sum{};
+  for (Int first = 0; first < strips; first += kBlockStrips) {
+    decltype(sum) part{};
+    for (Int i = first, end = least(first + kBlockStrips, strips); i < end; ++i) part += term(i);
+    sum += part;
+  }
+  return total(sum);
+}
 
 template <class S, bool kDual>
 void run(const Call& call) {
@@ -29,14 +41,13 @@ void run(const Call& call) {
       const Range mine = team.share(rows);
       for (Int row = mine.begin; row < mine.end; ++row) {
         const Input<S, kDual> x(call, kX, t, row * D);
-        N sum{}, squares{};
-        for (Int i = 0; i < strips; ++i) sum += standard[i] = x(i * lanes, D - i * lanes);
-        const auto mean = total(sum) * mean_share;
-        for (Int i = 0; i < strips; ++i) {
+        const auto sum = sum_row(strips, [&](Int i) DCN_LAMBDA { return standard[i] = x(i * lanes, D - i * lanes); });
+        const auto mean = sum * mean_share;
+        const auto squares = sum_row(strips, [&](Int i) DCN_LAMBDA {
           standard[i] = linear(standard[i] - mean, [&](V part) DCN_LAMBDA { return keep_first(part, D - i * lanes); });
-          squares += standard[i] * standard[i];
-        }
-        const auto inverse = cast<S>(reciprocal(square_root(cast<double>(total(squares) * share + eps))));
+          return standard[i] * standard[i];
+        });
+        const auto inverse = cast<S>(reciprocal(square_root(cast<double>(squares * share + eps))));
         for (Int i = 0; i < strips; ++i) standard[i] = standard[i] * inverse;
 
         if (S* output = at<S>(call.output, t, row * D))
@@ -44,17 +55,17 @@ void run(const Call& call) {
             store(output + c, result(standard[i] * gain[i] + (bias.values ? bias(c, D - c) : N{})), D - c);
         const S* grad = at<S>(call.grad, t, row * D);
         if (!grad) continue;
-        N plain{}, aligned{};
-        for (Int i = 0, c = 0; i < strips; ++i, c += lanes) {
-          const V incoming = load(grad + c, D - c);
-          block[i] += result(standard[i] * incoming), block[strips + i] += incoming;
-          plain += gain[i] * incoming, aligned += gain[i] * incoming * standard[i];
-        }
+        const auto incoming = [&](Int i) DCN_LAMBDA { return load(grad + i * lanes, D - i * lanes); };
         if (S* dx = at<S>(call.input_grads[kX], t, row * D)) {
-          const auto offset = total(plain) * mean_share, slope = total(aligned) * share;
+          const auto offset = sum_row(strips, [&](Int i) DCN_LAMBDA { return gain[i] * incoming(i); }) * mean_share;
+          const auto slope =
+              sum_row(strips, [&](Int i) DCN_LAMBDA { return gain[i] * incoming(i) * standard[i]; }) * share;
           for (Int i = 0, c = 0; i < strips; ++i, c += lanes)
-            store(dx + c, result((gain[i] * load(grad + c, D - c) - offset - standard[i] * slope) * inverse), D - c);
+            store(dx + c, result((gain[i] * incoming(i) - offset - standard[i] * slope) * inverse), D - c);
         }
+        if (!dweight && !dbias) continue;
+        for (Int i = 0; i < strips; ++i)
+          block[i] += result(standard[i] * incoming(i)), block[strips + i] += incoming(i);
         if (row % kBlockRows == 0 || row == mine.end - 1)
           for (Int i = 0; i < 2 * strips; ++i) sums[i] += block[i], block[i] = V{};
       }

@@ -257,6 +257,12 @@ def test_linear_maps_with_one_small_size(axis, thin):
             check(Case(dk.task_linear, [torch.randn(shape, dtype=torch.float64) for shape in shapes]), dtype)
 
 
+def test_a_layer_norm_of_a_million_values_keeps_its_digits():
+    x = 3 + 2 * torch.randn(1, 1, 1 << 20)
+    expected = torch.nn.functional.layer_norm(x.double(), x.shape[2:])
+    torch.testing.assert_close(dk.task_layer_norm(x).double(), expected, rtol=0, atol=5e-6)
+
+
 def test_a_single_filter_that_is_channels_last():
     x, weight = torch.randn(1, 2, 5, 5, 3).movedim(-1, 2), torch.randn(1, 1, 3, 3, 3).movedim(-1, 2)
     check(Case(dk.task_conv2d, [x.double(), weight.double()]), torch.float64)

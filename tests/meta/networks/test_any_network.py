@@ -36,6 +36,7 @@ def tokens(*shape, count=9):
         ("siren", lambda: networks.regression(2, 64, 2, 3)),
         ("transformer", lambda: networks.text(2, 2, 128)),
         ("transformer-long", lambda: networks.text(2, 1, 1024)),
+        ("unet", lambda: tuple(torch.rand(4, 2, 2, 3, 6, 8))),
     ],
 )
 def test_the_benchmarks_networks(name, batch):
