@@ -19,7 +19,7 @@ struct Curve {
 template <class V>
 DCN_INLINE Curve<V> gated(V z, V u, V du, V ddu) {
   V open, shut;
-  sigmoids(u, open, shut);
+  sigmoids(u, decay(-magnitude(u)), open, shut);
   const V first = open * shut * du, second = first * (shut - open) * du + open * shut * ddu;
   return {z * open, open + z * first, 2 * first + z * second};
 }
@@ -42,14 +42,14 @@ DCN_INLINE Curve<V> evaluate(V z, S negative_slope) {
     a = tanh(z), b = 1 - a * a;
     return {a, b, -2 * a * b};
   } else if constexpr (kF == kSigmoid) {
-    sigmoids(z, a, b);
+    sigmoids(z, exp_to_underflow(-magnitude(z)), a, b);
     return {a, a * b, a * b * (b - a)};
   } else if constexpr (kF == kExponential) {
     const V below = exp_minus_one(smaller(V{}, z)), slope = negative_slope * decay(smaller(V{}, z));
     return {z > 0 ? z : negative_slope * below, z > 0 ? splat<S>(1) : slope, z < 0 ? slope : V{}};
   } else if constexpr (kF == kSoftplus) {
-    sigmoids(z, a, b);
-    const V value = larger(V{}, z) + log_one_plus(decay(-magnitude(z)));
+    const V small = exp_to_underflow(-magnitude(z)), value = larger(V{}, z) + log_one_plus(small);
+    sigmoids(z, small, a, b);
     return {z > 20 ? z : value, z > 20 ? splat<S>(1) : a, z > 20 ? V{} : a * b};  // as in torch
   } else {
     a = sinusoid<false>(z), b = sinusoid<true>(z);

@@ -41,10 +41,18 @@ DCN_INLINE V decay(V x) {
   return x < S(sizeof(S) == 4 ? -50 : -200) ? V{} : exp2(x * S(kLog2E));
 }
 
-// sigmoid(x), and 1 minus it without cancellation.
+// e**x for x <= 0, down to where it underflows: for results whose logarithm a network may take.
 template <class V>
-DCN_INLINE void sigmoids(V x, V& of_x, V& of_minus_x) {
-  const V small = decay(-magnitude(x)), large = 1 / (1 + small);
+DCN_INLINE V exp_to_underflow(V x) {
+  using S = Lane<V>;
+  const V root = exp2_in_range(larger(splat<S>(sizeof(S) == 4 ? -120 : -1000), x * S(kLog2E / 2)));
+  return root * root;
+}
+
+// sigmoid(x), and 1 minus it without cancellation. `small` is e**-|x|.
+template <class V>
+DCN_INLINE void sigmoids(V x, V small, V& of_x, V& of_minus_x) {
+  const V large = 1 / (1 + small);
   of_x = x < 0 ? small * large : large;
   of_minus_x = x < 0 ? large : small * large;
 }

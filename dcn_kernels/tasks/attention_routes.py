@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as fn
 from torch import Tensor
 
+from dcn_kernels import internals
 from dcn_kernels.tasks.elementwise_routes import PRODUCTS, QUOTIENTS, SUMS, is_number, suits_kernel
 from dcn_kernels.tasks.pending import modes, resolved
 from dcn_kernels.tasks.routes import attend
@@ -29,6 +30,12 @@ def _scores(router: Router, x: Any, has_softmax: bool = False) -> Scores | None:
     return block if isinstance(block, Scores) and block.has_softmax == has_softmax else None
 
 
+def _kept(x: Tensor) -> Tensor:
+    """Memory that cannot be resized is an array's, which the network could change without the router seeing it."""
+    memory = internals.storage(x)
+    return x if memory is None or memory.resizable() else x.clone()
+
+
 def _matmul(router: Router, input: Any = None, other: Any = None, **options: Any) -> Any:
     if options or not (router.fuses and _are_batches(input, other)):
         return NotImplemented
@@ -37,7 +44,7 @@ def _matmul(router: Router, input: Any = None, other: Any = None, **options: Any
     if min(input.shape[-2], other.shape[-1]) < _LEAST_LENGTH or not suits_kernel(input) or modes(input).autocast:
         return NotImplemented
     x = resolved(input)
-    return router.defer(Scores(x, other)) if router.axis.varies(x, other) else NotImplemented
+    return router.defer(Scores(_kept(x), _kept(other))) if router.axis.varies(x, other) else NotImplemented
 
 
 def _bmm(router: Router, input: Any = None, *args: Any, **options: Any) -> Any:
@@ -100,7 +107,7 @@ def _add(router: Router, input: Any, other: Any, *rest: Any, **options: Any) -> 
         return NotImplemented
     if torch.is_grad_enabled() and router.axis.held(other)[0].requires_grad:  # the kernel gives a mask no gradient
         return NotImplemented
-    return router.defer(scores._replace(bias=other))
+    return router.defer(scores._replace(bias=_kept(other)))
 
 
 def _masked_fill(inplace: bool, router: Router, input: Tensor, mask: Any, value: Any) -> Any:
@@ -108,7 +115,7 @@ def _masked_fill(inplace: bool, router: Router, input: Tensor, mask: Any, value:
     if not scores or scores.hidden is not None or not (is_number(value) and value == -math.inf):
         return NotImplemented
     is_mask = _is_mask(mask, input, torch.bool)
-    return router.extend(input, scores._replace(hidden=mask), inplace) if is_mask else NotImplemented
+    return router.extend(input, scores._replace(hidden=_kept(mask)), inplace) if is_mask else NotImplemented
 
 
 def _softmax(router: Router, input: Tensor, dim: Any = None, dtype: Any = None, **options: Any) -> Any:

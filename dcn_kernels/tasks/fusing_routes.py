@@ -87,6 +87,8 @@ def _instance_norm(
 ) -> Any:
     if input.dim() < 3 or running_mean is not None or running_var is not None or not use_input_stats:
         return NotImplemented
+    if not (router.fuses or input.is_contiguous()):  # torch's result is contiguous, unlike that of its other norms
+        return NotImplemented
     return _group_norm(router, input, input.shape[1], weight, bias, eps)
 
 

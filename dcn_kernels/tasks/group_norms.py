@@ -52,4 +52,6 @@ class GroupNormed(NamedTuple):
                 images.shape
             )
             y = activate_and_pool(standard, self.activation, self.pool, self.negative_slope, weight, bias)
-        return y if x.dim() == 5 else y.reshape(x.shape)
+        if x.dim() == 5:
+            return y
+        return y.reshape(x.shape).contiguous() if x.is_contiguous() else y.reshape(x.shape)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ _RESHAPES = {
     *(torch.reshape, torch.flatten, torch.ravel),
 }
 _VIEWS: dict[Any, Any] = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}
+_NUMPY_NAMES = {"x": "input", "a": "input", "x1": "input", "x2": "other"}  # keywords that torch takes too
 _READ_LAYOUT = {Tensor.stride, Tensor.as_strided, torch.as_strided, torch.view_as_complex}
 _WRITERS = {"__setitem__", "__set__", *(f"__i{name}__" for name in ("and", "or", "xor", "lshift", "rshift", "mod"))}
 _WRITERS |= {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "pow")}
@@ -70,6 +72,8 @@ class Router(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if kwargs and isinstance(func, BuiltinFunctionType) and (func in FUSING_ROUTES or func in ROUTES):
+            kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
         if func in METADATA:
             return ask(func, args, kwargs)
         try:
@@ -185,15 +189,14 @@ class Router(TorchFunctionMode):
         with self.axis.outside():
             y = block.compute(self.axis, self.ledger)
             self._relaid |= self.fuses and not y.is_contiguous()
-            return self.axis.give(y if self.fuses else y.contiguous())
+            return self.axis.give(y if self.fuses else _in_torchs_layout(y, self.axis.take(_input_of(block))))
 
     def defer(self, block: Block) -> Tensor:
         """The result of `block`, pending if more can be fused into it."""
         if not self.fuses:
             return self.compute(block)
-        conv = block if isinstance(block, Conv) else block.x
-        x = conv.x if isinstance(conv, Conv) else conv
-        autocast = modes(x).autocast if isinstance(conv, Conv) and x.dtype != torch.float64 else None
+        x, convolves = _input_of(block), isinstance(block, Conv) or isinstance(block.x, Conv)
+        autocast = modes(x).autocast if convolves and x.dtype != torch.float64 else None
         pending = Pending.of(block, x, autocast or x.dtype, self.compute)
         self._pending.append(weakref.ref(pending))
         return pending
@@ -213,6 +216,17 @@ class Router(TorchFunctionMode):
             return _normalize_in_transform(block._replace(x=resolved(block.x)), self.ledger)
         conv = self.open_block(block.x)
         return self.defer(block._replace(x=conv if isinstance(conv, Conv) else resolved(block.x)))
+
+
+def _input_of(block: Block) -> Tensor:
+    return block.x.x if isinstance(block.x, Conv) else block.x
+
+
+def _in_torchs_layout(y: Tensor, x: Tensor) -> Tensor:
+    """The result of a convolution or a norm of `x` is channels last if `x` is. Both are `[T, ...]`."""
+    if x.dim() == 5 and not x[0].is_contiguous() and x[0].movedim(1, 3).is_contiguous():
+        return y.movedim(2, 4).contiguous().movedim(4, 2)
+    return y.contiguous()
 
 
 def _as_given(result: Any, args: Any) -> Any:

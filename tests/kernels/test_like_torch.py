@@ -111,6 +111,14 @@ def test_activations_of_values_that_are_not_finite(function):
     torch.testing.assert_close(dk.activation(x, function), expected, equal_nan=True)
 
 
+@pytest.mark.parametrize(("dtype", "lowest"), [(torch.float32, -85), (torch.float64, -700)])
+@pytest.mark.parametrize("function", ["sigmoid", "softplus"])
+def test_a_tiny_activation_has_a_logarithm(function, dtype, lowest):
+    x = torch.linspace(lowest, -40, 100, dtype=dtype, requires_grad=True)
+    y = dk.activation(x, function).log()
+    torch.testing.assert_close((y, *torch.autograd.grad(y.sum(), x)), (x, torch.ones_like(x)))
+
+
 def test_a_max_pool_passes_over_minus_infinity():
     x, ones = torch.randn(1, 1, 3, 4, 4), torch.ones(1, 3)
     x[..., 0, 1] = x[..., 2:, 2:] = -torch.inf

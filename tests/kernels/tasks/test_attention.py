@@ -58,6 +58,13 @@ def mask_changed_afterwards(q, k, v):
     return weights @ v
 
 
+def array_changed_afterwards(q, k, v):
+    array = SLOPE.numpy().copy()
+    scores = q @ k.mT + torch.from_numpy(array)
+    array[:] = 0
+    return torch.softmax(x=scores * 1, axis=-1) @ v + scores.softmax(-1) @ v
+
+
 def scores_changed_afterwards(q, k, v):
     scores = q @ k.mT
     weights = (2 * scores).softmax(-1)
@@ -101,6 +108,7 @@ def test_attention_written_out_is_one_kernel(run, monkeypatch, together):
         lambda q, k, v: torch.einsum("bhij,bhjd->bhdi", (q @ k.mT).softmax(-1), v),
         lambda q, k, v: torch.einsum("bhii,bhid->bhid", (q @ k.mT).softmax(-1), v),
         mask_changed_afterwards,
+        array_changed_afterwards,
     ],
 )
 def test_a_lookalike_is_left_to_torch(run, monkeypatch, together):

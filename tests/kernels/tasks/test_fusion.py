@@ -187,6 +187,13 @@ def test_a_product_with_a_weight_is_a_linear_map(run, is_routed, monkeypatch, to
     assert bool(calls) == is_routed
 
 
+@pytest.mark.parametrize("layer", [nn.Conv2d(4, 3, 2), nn.ConvTranspose2d(4, 3, 2), nn.GroupNorm(2, 4)], ids=str)
+def test_a_loop_keeps_images_channels_last_as_torch_does(layer):
+    net = Custom(lambda m, x: m.layer(x.movedim(3, 1)).movedim(1, 3).view(len(x), -1), layer=layer)
+    net.register_forward_hook(lambda *_: None)
+    assert_runs_as_a_loop(net, 3, 5, 4)
+
+
 @pytest.mark.parametrize("tail", [[nn.ReLU(True), nn.MaxPool2d(2)], [nn.ELU(), nn.AvgPool2d(2)]], ids=str)
 @pytest.mark.parametrize(
     ("norm", "kernels"),
