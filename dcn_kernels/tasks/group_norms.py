@@ -48,9 +48,8 @@ class GroupNormed(NamedTuple):
             )
             y = y.squeeze(1).unflatten(0, (tasks, samples))
         else:  # a layer norm with each group as a row
-            standard = task_layer_norm(images.reshape(tasks, samples * self.groups, -1), eps=self.eps).view(
-                images.shape
-            )
+            rows = images.reshape(tasks, samples * self.groups, -1)
+            standard = task_layer_norm(rows, eps=self.eps).view(images.shape)
             y = activate_and_pool(standard, self.activation, self.pool, self.negative_slope, weight, bias)
         if x.dim() == 5:
             return y
