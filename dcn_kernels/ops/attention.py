@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dcn_kernels.backends.reference import attention as reference
-from dcn_kernels.ops.checks import check_shape, check_tensor
+from dcn_kernels.ops.checks import broadcasts_to, check_shape, check_tensor
 from dcn_kernels.ops.dispatch import run
 from dcn_kernels.ops.op import Op, Shape
 
@@ -117,9 +117,7 @@ def _folded(x: Tensor, batch: Shape, heads: int) -> Tensor:
 
 def _additive(mask: Tensor, query: Tensor, scores: Shape) -> Tensor:
     """The mask as numbers `[B, H or 1, L or 1, S]`."""
-    if mask.dim() > len(scores) or any(
-        size not in (1, full) for size, full in zip(mask.shape[::-1], scores[::-1], strict=False)
-    ):
+    if not broadcasts_to(mask.shape, scores):
         raise ValueError(f"attn_mask must broadcast to the scores, {list(scores)}, got {list(mask.shape)}")
     if mask.dtype == torch.bool:
         mask = torch.where(mask, query.new_zeros(()), -math.inf)

@@ -85,3 +85,8 @@ def pool_output(height: int, width: int, pool: int) -> tuple[int, int]:
         return height, width
     extra = 1 if pool == MAX_POOL_CEIL else 0
     return (height + extra) // 2, (width + extra) // 2
+
+
+def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    sizes = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(size in (1, full) for size, full in sizes)

@@ -13,6 +13,7 @@ import torch.nn.functional as fn
 from torch import Tensor
 
 from dcn_kernels import internals
+from dcn_kernels.ops.checks import broadcasts_to
 from dcn_kernels.tasks.elementwise_routes import PRODUCTS, QUOTIENTS, SUMS, is_number, suits_kernel
 from dcn_kernels.tasks.pending import modes, resolved
 from dcn_kernels.tasks.routes import attend
@@ -80,9 +81,8 @@ def _weighted_values(router: Router, scores: Scores, values: Tensor) -> Any:
     y = attend(router, scores.x, scores.other.mT, values, mask, scale=scores.scale)
     if mask is None or y is NotImplemented:
         return y
-    return y.masked_fill(
-        (mask == -math.inf).all(-1, keepdim=True), math.nan
-    )  # a softmax of no keys; the kernel gives 0
+    sees_nothing = (mask == -math.inf).all(-1, keepdim=True)
+    return y.masked_fill(sees_nothing, math.nan)  # as a softmax gives, where the kernel gives 0
 
 
 def _scale(power: int, router: Router, input: Any, other: Any, **options: Any) -> Any:
@@ -97,8 +97,7 @@ def _scale(power: int, router: Router, input: Any, other: Any, **options: Any) -
 def _is_mask(mask: Any, scores: Tensor, dtype: torch.dtype) -> bool:
     if type(mask) is not Tensor or (mask.dtype, mask.device) != (dtype, scores.device):
         return False
-    sizes = zip(mask.shape[::-1], scores.shape[::-1], strict=False)
-    return 0 < mask.dim() <= scores.dim() and all(size in (1, full) for size, full in sizes)
+    return mask.dim() > 0 and broadcasts_to(mask.shape, scores.shape)
 
 
 def _add(router: Router, input: Any, other: Any, *rest: Any, **options: Any) -> Any:

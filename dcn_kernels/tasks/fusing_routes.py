@@ -15,7 +15,7 @@ from dcn_kernels.ops.checks import Pool
 from dcn_kernels.ops.task_norm import Activation
 from dcn_kernels.tasks.attention_routes import ATTENTION_ROUTES
 from dcn_kernels.tasks.blocks import Fresh, Normed, Rectified
-from dcn_kernels.tasks.elementwise_routes import ELEMENTWISE_ROUTES, curve, suits_kernel
+from dcn_kernels.tasks.elementwise_routes import ELEMENTWISE_ROUTES, curve, is_number, suits_kernel
 from dcn_kernels.tasks.group_norms import GroupNormed
 from dcn_kernels.tasks.pending import modes, resolved
 from dcn_kernels.tasks.routes import as_pair
@@ -110,7 +110,7 @@ def _activate(
 
 
 def _leaky_relu(router: Router, input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Any:
-    if not isinstance(negative_slope, int | float):
+    if not is_number(negative_slope):
         return NotImplemented
     fused = _activate("leaky_relu", router, input, inplace, negative_slope) if negative_slope > 0 else NotImplemented
     if fused is not NotImplemented:
@@ -119,7 +119,7 @@ def _leaky_relu(router: Router, input: Tensor, negative_slope: float = 0.01, inp
 
 
 def _elu(router: Router, input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Any:
-    if not isinstance(alpha, int | float):
+    if not is_number(alpha):
         return NotImplemented
     fused = _activate("elu", router, input, inplace) if alpha == 1 else NotImplemented
     return curve("elu", router, input, inplace, negative_slope=alpha) if fused is NotImplemented else fused
