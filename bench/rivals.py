@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import multiprocessing
+import os
+import pkgutil
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -23,7 +25,7 @@ from bench.case import CALLS_TO_REPLAY, WrongAnswer, full_precision
 from bench.report import units
 
 JAX_WORKLOADS = ("mlp", "conv4", "resnet12", "siren", "transformer", "transformer-long")
-_RIVALS = {"task loop": "A loop over tasks", "torch.func": "torch.func", "jax": "JAX"}
+_RIVALS = {"task loop": "A loop over tasks", "torch.func": "torch.func", "graph": "torch.func in a CUDA graph", "jax": "JAX"}
 _TOLERANCE = 0.2  # in float32, ReLU and max-pool kinks alone move a ResNet's meta-gradient by a tenth
 _TURNS = 7
 _FAR_BEHIND = 2.0  # a rival this many times slower than another has only two turns
@@ -45,14 +47,17 @@ def make_step(name: str, side: str, device: str = "cpu") -> Step:
     work = networks.WORKLOADS[name]
     net, batch = work.net().to(device), tuple(x.to(device) for x in work.batch())
     if side.startswith("jax"):
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or it takes most of a GPU
         import jax
 
         from bench import jax_networks
 
+        jax.config.update("jax_platforms", device)
+        jax.config.update("jax_default_matmul_precision", "float32")
         looped, parameters = side == "jax scan", dict(net.named_parameters())
-        conv = jax_networks.native_conv if looped else jax_networks.conv
+        conv = jax_networks.native_conv if side != "jax" else jax_networks.conv
         function = jax_networks.maml(name, work.steps, work.lr, conv, looped)
-        arguments = jax.tree.map(lambda x: jax.numpy.asarray(x.detach().numpy()), (parameters, batch))
+        arguments = jax.tree.map(lambda x: jax.numpy.asarray(x.detach().cpu().numpy()), (parameters, batch))
         return lambda: list(map(jax.block_until_ready(function(*arguments))[1].get, parameters))
     learner = dcn_meta.MAML(net, work.steps, work.lr, transductive=True)
 
@@ -62,11 +67,33 @@ def make_step(name: str, side: str, device: str = "cpu") -> Step:
             learner.meta_loss(*batch).backward()
         else:
             networks.plain_maml(net, batch, work.steps, work.lr, looped=side == "task loop")
-        if device == "cuda":
-            torch.cuda.synchronize()
         return [parameter.grad for parameter in net.parameters()]
 
-    return step
+    return step if device == "cpu" else _waiting(_as_graph(step) if side == "graph" else step)
+
+
+def _as_graph(step: Step) -> Step:
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        grads = step()
+
+    def replay(_owner: Step = step) -> Sequence[Any]:  # the graph reads the network and batch that `step` holds
+        graph.replay()
+        return grads
+
+    return replay
+
+
+def _waiting(step: Step) -> Step:
+    def finished() -> Sequence[Any]:
+        grads = step()
+        torch.cuda.synchronize()
+        return grads
+
+    return finished
 
 
 def flattened(grads: Sequence[Any]) -> Tensor:
@@ -82,13 +109,19 @@ def _start(name: str, side: str, device: str) -> tuple[float, list[float]]:
     """Makes the step, and gives its peak memory under the stock allocator and its sketch."""
     importlib.import_module("torch._dynamo")  # torch.func imports it on first use, which is no part of a step's memory
     step, on_gpu = make_step(name, side, device), device == "cuda"
-    idle = torch.cuda.memory_allocated() if on_gpu else memory.status("VmRSS")
+    idle = 0 if on_gpu else memory.status("VmRSS")
     for _ in range(CALLS_TO_REPLAY if side == "ours" else 1):
         grads = step()
-    peak, grads = (torch.cuda.max_memory_allocated() if on_gpu else memory.status("VmHWM")) - idle, flattened(grads)
+    peak, grads = _peak(side, on_gpu) - idle, flattened(grads)
     memory.keep_heap()
     _steps.append(step)
     return peak / 1e6, [float(torch.randn_like(grads) @ grads) for _ in range(16)]
+
+
+def _peak(side: str, on_gpu: bool) -> int:
+    if on_gpu and side.startswith("jax"):
+        return importlib.import_module("jax").devices()[0].memory_stats()["peak_bytes_in_use"]
+    return torch.cuda.max_memory_allocated() if on_gpu else memory.status("VmHWM")
 
 
 @full_precision()
@@ -103,10 +136,19 @@ def _take_turn(seconds: float) -> list[float]:
     return times
 
 
+def _sides(name: str, device: str) -> list[str]:
+    """JAX convolves by patches under `vmap`, and by XLA's own operator under `scan` on a CPU or `vmap` on a GPU."""
+    has_jax = name in JAX_WORKLOADS and importlib.util.find_spec("jax") is not None
+    if device == "cpu":
+        return ["task loop", "torch.func", *["jax", "jax scan"] * has_jax, "ours"]
+    has_jax = has_jax and any(each.name.startswith("jax_cuda") for each in pkgutil.iter_modules())
+    convolves = has_jax and name in ("conv4", "resnet12")
+    return ["task loop", "torch.func", "graph", *["jax"] * has_jax, *["jax native"] * convolves, "ours"]
+
+
 def measure(name: str, seconds: float, device: str = "cpu") -> dict[str, Measurement]:
     """The sides take turns, so that a machine whose speed drifts treats them alike."""
-    has_jax = device == "cpu" and name in JAX_WORKLOADS and importlib.util.find_spec("jax") is not None
-    sides = "task loop", "torch.func", *(("jax", "jax scan") if has_jax else ()), "ours"
+    sides = _sides(name, device)
     times: dict[str, list[float]] = {side: [] for side in sides}
     with ExitStack() as stack:
         pools = {
@@ -132,7 +174,7 @@ def draw(results: dict[str, dict[str, Measurement]], path: Path) -> None:
     bars = []
     for name, found in results.items():
         side, ours = fastest_rival(found), found["ours"].milliseconds
-        rival = side.removesuffix(" scan")
+        rival = side.removesuffix(" scan").removesuffix(" native")
         bars.append(Bar(f"{name} ({units.seconds(ours / 1e3)})", rival, found[side].milliseconds / ours))
     title = "Speed-up over the fastest rival, with our time in brackets"
     save({"A second-order MAML gradient": bars}, _RIVALS, title, path)
@@ -155,7 +197,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="NAME", help=f"of {', '.join(networks.WORKLOADS)} (all)")
     parser.add_argument("--seconds", type=float, default=2.0, help="of timing for each side (2)")
     parser.add_argument("--chart", type=Path, metavar="PNG", help="also draw the speed-ups")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="JAX is timed on the CPU only")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="(cpu)")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(networks.WORKLOADS):
         parser.error(f"there is no workload {min(unknown)!r}")

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,12 +10,14 @@ import torch
 from torch import Tensor
 
 from dcn_kernels.graphs.cuda import CudaGraph
-from dcn_kernels.graphs.replay import TOO_LARGE, Recording
+from dcn_kernels.graphs.replay import Recording
 from dcn_kernels.graphs.surroundings import Surroundings
-from dcn_kernels.graphs.watch import Watch
+from dcn_kernels.graphs.watch import TOO_LARGE, Watch
 from dcn_kernels.tasks.trees import map_tensors
 
 _WORTHWHILE = 20  # calls, after which a recording has paid for itself
+GPU_SHARE = 1 / 16
+"""The share of a GPU's memory that a graph may keep, if nobody has asked for it."""
 
 
 class Captured[Result]:
@@ -74,11 +77,14 @@ class Captured[Result]:
         """Watches two calls. If they work on the same memory, repeats the step while its surroundings stay the same."""
         device = self._inputs[0].device
         graph = _graph_for(device)
+        max_bytes = math.inf
+        if self._is_ours and device.type == "cuda":
+            max_bytes = GPU_SHARE * torch.cuda.get_device_properties(device).total_memory
 
         def watched(watch: Watch) -> Result:
             return graph.warm_up(partial(watch.run, self._run)) if graph else watch.run(self._run)
 
-        first = Watch(device) if graph else Recording(keep=False)
+        first = Watch(device, max_bytes) if graph else Recording(keep=False)
         yield watched(first)
         if first.obstacle:
             return self._give_up(first.obstacle)

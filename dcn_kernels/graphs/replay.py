@@ -25,7 +25,6 @@ from dcn_kernels.internals import tensors_in
 
 MAX_BYTES = 1 << 30
 """A replay keeps the memory of its temporaries between calls. A step that needs more at once runs as it is."""
-TOO_LARGE = "it is too large to gain"
 
 aten = torch.ops.aten
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
@@ -35,26 +34,12 @@ _WITH_OUT |= {aten._log_softmax, aten._log_softmax_backward_data}
 _PURE = {*_WITH_OUT, aten.mean, aten.mse_loss}
 
 
-class _Tally:
-    """The bytes of those of some storages that are still alive."""
-
-    def __init__(self) -> None:
-        self.total = 0
-
-    def add(self, storage: torch.UntypedStorage) -> None:
-        self._change(storage.nbytes())
-        weakref.finalize(storage, self._change, -storage.nbytes())
-
-    def _change(self, size: int) -> None:
-        self.total += size
-
-
 class Recording(Watch):
     """Watches a step on the CPU. With `keep`, it can then `replay` it."""
 
     def __init__(self, keep: bool) -> None:
-        super().__init__(torch.device("cpu"))
-        self._keep, self._bytes = keep, _Tally()
+        super().__init__(torch.device("cpu"), MAX_BYTES)
+        self._keep = keep
         self._buffers: weakref.WeakKeyDictionary[Any, Buffer] = weakref.WeakKeyDictionary()
         self._steps: list[Step] = []
         self._program: Program | None = None
@@ -91,11 +76,7 @@ class Recording(Watch):
             self._add([Launch.of(call, self._view)])
 
     def note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any, fresh: list[Tensor]) -> None:
-        for y in fresh:
-            self._bytes.add(y.untyped_storage())
-        if self._bytes.total > MAX_BYTES:
-            self.obstacle = TOO_LARGE
-        elif func.namespace != "aten" or func.overloadpacket in _MOVE_MEMORY:
+        if func.namespace != "aten" or func.overloadpacket in _MOVE_MEMORY:
             self.obstacle = f"it calls {func}"
         if not self._keep:
             return

@@ -71,7 +71,7 @@ class Surroundings:
             torch.is_grad_enabled(),
             torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
             backends.selected(),
-            torch.get_num_threads(),
+            torch.get_num_threads() if device == "cpu" else _gpu_switches(),
             [
                 (x.data_ptr(), x.shape, x.stride(), x.requires_grad, internals.has_gradient_hooks(x))
                 for x in self._tensors
@@ -101,6 +101,13 @@ class Surroundings:
         yield from ((function.__globals__, name) for name in names)
         for value in (owner, *chain(*cells), *(function.__globals__.get(name) for name in names)):
             yield from _members(value, members, 3)
+
+
+def _gpu_switches() -> tuple[object, ...]:
+    """Those by which torch and the kernels choose what to launch."""
+    cudnn: Any = torch.backends.cudnn
+    precisions = torch.backends.cuda.matmul.fp32_precision, cudnn.conv.fp32_precision
+    return *precisions, cudnn.enabled, cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
 
 
 def _same(a: Any, b: Any) -> bool:

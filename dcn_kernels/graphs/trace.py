@@ -35,6 +35,7 @@ class Trace(TorchFunctionMode):
 
     def __init__(self, inputs: list[Tensor], earlier: Trace | None = None) -> None:
         super().__init__()
+        self._device: str = earlier._device if earlier else inputs[0].device.type
         self.calls: list[Any] = []
         self._earlier, self._answers = earlier, list[Any]()
         self._numbers = {id(x): number for number, x in enumerate(inputs)}
@@ -51,7 +52,7 @@ class Trace(TorchFunctionMode):
             raise Untraceable(func)
         if not torch.is_grad_enabled():  # as in a custom Function, whose backward goes unseen
             raise Untraceable(func)
-        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        autocast = torch.is_autocast_enabled(self._device) and torch.get_autocast_dtype(self._device)
         described = (self._describe(args[0]), args[1]) if func is normalize else self._describe(args)
         call = func, autocast, described, *((key, self._describe(x)) for key, x in kwargs.items())
         index = len(self.calls)

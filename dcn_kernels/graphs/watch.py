@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,7 +24,7 @@ aten = torch.ops.aten
 _EXPORTS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
 _FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 
-
+TOO_LARGE = "it is too large to gain"
 _READS_VALUES = "it reads a tensor's values on the host"
 
 
@@ -57,12 +59,26 @@ class _Functions(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class Watch(TorchDispatchMode):
-    """Runs a step once, seeing each operator below autograd."""
+class _Tally:
+    """The bytes of those of some storages that are still alive."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self) -> None:
+        self.total = 0
+
+    def add(self, storage: torch.UntypedStorage) -> None:
+        self._change(storage.nbytes())
+        weakref.finalize(storage, self._change, -storage.nbytes())
+
+    def _change(self, size: int) -> None:
+        self.total += size
+
+
+class Watch(TorchDispatchMode):
+    """Runs a step once, seeing each operator below autograd. Its temporaries may take `max_bytes` at once."""
+
+    def __init__(self, device: torch.device, max_bytes: float = math.inf) -> None:
         super().__init__()
-        self.device = device
+        self.device, self._max_bytes, self._bytes = device, max_bytes, _Tally()
         self.obstacle: str | None = None
         """Why the step cannot be repeated."""
         self.outside: dict[int, object] = {}
@@ -73,7 +89,7 @@ class Watch(TorchDispatchMode):
         self.optimizers: set[Optimizer] = set()
         self._own = {0}
         self._constant: set[int] = set()  # the memory whose values are the same in every call
-        self._random_state = torch.get_rng_state()
+        self._random_state = self._generator_states()
 
     @property
     def repeatable(self) -> bool:
@@ -108,7 +124,7 @@ class Watch(TorchDispatchMode):
             self._check_generator()
         result = func(*args, **kwargs)
         if is_random:
-            self._random_state = torch.get_rng_state()
+            self._random_state = self._generator_states()
         inputs, outputs = list(tensors_in((args, *kwargs.values()))), list(tensors_in(result))
         self.obstacle = self.obstacle or self._find_obstacle(func, args, inputs, outputs, result)
         if self.repeatable:
@@ -118,6 +134,10 @@ class Watch(TorchDispatchMode):
             known = set(map(address, inputs))
             fresh = [y for y in outputs if address(y) not in known]
             self._own.update(map(address, fresh))
+            for y in fresh:
+                self._bytes.add(y.untyped_storage())
+            if self._bytes.total > self._max_bytes:
+                self.obstacle = TOO_LARGE
             self._follow_constants(func, inputs, outputs)
             self.note(func, args, kwargs, result, fresh)
         return result
@@ -141,9 +161,13 @@ class Watch(TorchDispatchMode):
     def note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any, fresh: list[Tensor]) -> None:
         """Told of each operator that can be repeated, and of those of its outputs that are in new memory."""
 
+    def _generator_states(self) -> list[Tensor]:
+        on_gpu = [torch.cuda.get_rng_state(self.device)] if self.device.type == "cuda" else []
+        return [torch.get_rng_state(), *on_gpu]
+
     def _check_generator(self) -> None:
         """Setting the generator's state, as activation checkpointing does, is not an operator."""
-        if not self._random_state.equal(torch.get_rng_state()):
+        if not all(map(torch.equal, self._random_state, self._generator_states())):
             self.obstacle = self.obstacle or "it sets the random generator's state"
 
     def _find_obstacle(

@@ -302,11 +302,11 @@ def scheduled(x):
     ],
 )
 @pytest.mark.filterwarnings("ignore")
-def test_what_a_cuda_graph_cannot_hold_is_found_beforehand(step, obstacle):
+def test_what_a_cuda_graph_cannot_hold_is_found_beforehand(step, obstacle, monkeypatch):
+    monkeypatch.setattr(watch.Watch, "_generator_states", lambda self: [])  # there is no GPU to ask
     watcher = watch.Watch(torch.device("cuda", 0))
     with FakeTensorMode():
         x = torch.empty(2, 3, device="cuda:0")
-        watcher._check_generator = lambda: None  # its state cannot be read under fake tensors
         watcher.run(lambda: step(x))
     assert watcher.obstacle is None if obstacle is None else obstacle in watcher.obstacle
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from dcn_kernels import internals
+from dcn_kernels.graphs.cuda import is_capturing
 from dcn_kernels.tasks import trees
 from dcn_kernels.tasks.norms import NORMS
 from dcn_kernels.tasks.snapshots import Attributes, Circumstances, is_state
@@ -58,7 +59,7 @@ class Costs:
         largest = max(range(len(x)), key=lambda index: _size(x[index])) if isinstance(x, list) else 0
         task = trees.select((x, y), slice(largest, largest + 1))
         device = trees.tensors(x)[0].device
-        if internals.transformed() or internals.traced() or device.type == "meta" or _is_capturing(device):
+        if internals.transformed() or internals.traced() or device.type == "meta" or is_capturing(device):
             return Cost()
         shapes = [(each.shape, each.dtype) for each in trees.tensors(task)]
         key = (
@@ -74,10 +75,6 @@ class Costs:
             task = trees.map_tensors(Tensor.clone, task)  # or the memory of all the tasks would count
             self._known[key] = _measure(learner, lambda: one_pass(*task), device)
         return self._known[key]
-
-
-def _is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _size(x: Tasks) -> int:

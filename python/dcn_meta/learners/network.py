@@ -36,7 +36,7 @@ class NetworkLearner[State](Learner[State], ABC):
     """
 
     replay: bool = True
-    """Whether calls on a CPU may be recorded and replayed."""
+    """Whether calls may be recorded and replayed."""
 
     def __init__(self, batch_norm: Choice, transductive: bool, loss: Loss) -> None:
         self._held: dict[str, list[nn.Module]] = {}

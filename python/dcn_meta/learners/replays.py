@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from dcn_kernels import internals
 from dcn_kernels.graphs.capture import Captured
+from dcn_kernels.graphs.cuda import is_capturing
 from dcn_kernels.graphs.trace import Trace
 from dcn_kernels.nn import DCNLayer, GeneratedLayer
 from dcn_kernels.tasks import trees
@@ -35,10 +36,7 @@ Batch = tuple[Any, ...]
 
 
 class _Outsider(Exception):
-    """The loss depends on a tensor that needs a gradient and is not a parameter of the learner.
-
-    Its argument is that loss. Computing it again would update running statistics twice.
-    """
+    """The loss depends on a tensor that needs a gradient and is not a parameter of the learner."""
 
 
 class _Kind:
@@ -72,7 +70,7 @@ class Replays:
         """`method(*batch)`. If the learner tracks gradients, that is a scalar."""
         self.active = False
         tracked, inputs = learner._tracks_gradients(), trees.tensors(batch)
-        if not learner.replay or internals.is_observed() or not all(x.is_cpu and not x.requires_grad for x in inputs):
+        if not learner.replay or internals.is_observed() or not _can_record(inputs):
             return method(*batch)
         key = method.__name__, learner.training, tracked, trees.layout(batch)
         with exclusive:
@@ -104,13 +102,14 @@ class Replays:
             kind.back_off()
             return None
         if kind.captured is None:
-            kind.trace, kind.captured = trace, Captured(_as_step(method, batch, parameters), is_ours=True)
+            kind.trace, kind.captured = trace, Captured(_as_step(learner, method, batch, parameters), is_ours=True)
         try:
             with torch.inference_mode(False), torch.set_grad_enabled(tracked):
                 result, grads = kind.captured(*inputs)
-        except _Outsider as outsider:
+        except _Outsider:
             kind.back_off()
-            return outsider.args[0]
+            with circumstances.again():  # or running statistics would be updated twice
+                return method(*batch)
         except Exception:  # running it as it is gives the proper error, if there is one
             kind.back_off()
             circumstances.reseed()
@@ -132,21 +131,41 @@ class Replays:
         return Finished.apply(result, grads, with_graph, *parameters) if tracked else result
 
 
-def _as_step(method: Callable[..., Any], batch: Batch, parameters: list[nn.Parameter]) -> Callable[..., Any]:
+def _can_record(inputs: list[Tensor]) -> bool:
+    if not inputs or (device := inputs[0].device).type not in ("cpu", "cuda") or is_capturing(device):
+        return False
+    return all(x.device == device and not x.requires_grad for x in inputs)
+
+
+def _as_step(
+    learner: nn.Module, method: Callable[..., Any], batch: Batch, parameters: list[nn.Parameter]
+) -> Callable[..., Any]:
     """`method` and its gradient, as a function of the batch's tensors."""
     layout = trees.map_tensors(lambda x: x.new_empty(0), batch)
 
     def step(*inputs: Tensor) -> tuple[Any, list[Tensor | None]]:
-        first_node = internals.next_node_number()
-        result = method(*trees.with_tensors(layout, inputs))
+        first_node, aliases = internals.next_node_number(), {id(each): _alias(each) for each in parameters}
+        tables = [internals.tensor_tables(module)[0] for module in learner.modules()]
+        places = (((table, key), aliases.get(id(x), x), x) for table in tables for key, x in table.items())
+        with Assigned((place, alias) for place, alias, x in places if alias is not x):
+            result = method(*trees.with_tensors(layout, inputs))
         if not parameters:
             return result, []
         leaves, is_older = reach(result, first_node)
-        if is_older or not leaves <= set(parameters):
-            raise _Outsider(result)
-        return result, list(torch.autograd.grad(result, parameters, allow_unused=True))
+        if is_older or not leaves <= set(aliases.values()):
+            raise _Outsider
+        return result, list(torch.autograd.grad(result, list(aliases.values()), allow_unused=True))
 
     return step
+
+
+def _alias(parameter: nn.Parameter) -> nn.Parameter:
+    """On a GPU, a new leaf on the same memory. An earlier loss ties the parameter's gradient to the caller's stream."""
+    if not parameter.is_cuda or type(parameter) is not nn.Parameter:
+        return parameter
+    alias = nn.Parameter(parameter.detach())
+    vars(alias).update(vars(parameter))
+    return alias
 
 
 def can_rehearse(modules: list[nn.Module]) -> bool:
