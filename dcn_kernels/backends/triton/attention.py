@@ -31,7 +31,7 @@ class Heads(NamedTuple):
     causal: bool
     mask_by_head: bool
     mask_by_query: bool
-    precision: str
+    precision: tl.constexpr  # Triton 3.6 cannot pass on a bare string
 
 
 @triton.jit
@@ -245,7 +245,7 @@ def passes(call: Call) -> Iterator[Pass]:
     (batches, queries, rows, width), (_, keys, columns, value_width) = query.shape, value.shape
     scale, causal, tile = call.options["scale"], call.options["causal"], fit("attention")
     by_head, by_query = (False, False) if mask is None else (bool(size > 1) for size in mask.shape[1:3])
-    heads = Heads(queries, keys, width, value_width, bool(causal), by_head, by_query, precision(query))
+    heads = Heads(queries, keys, width, value_width, bool(causal), by_head, by_query, tl.constexpr(precision(query)))
     arguments = dict[str, Any](
         query=query, key=key, value=value, mask=mask, output=call.output, log_sums=call.saved,
         rows=rows, columns=columns, scale=float(scale), HEADS=heads, **tile,
