@@ -8,7 +8,7 @@ namespace {
 
 enum { kX, kFactor };
 // As in reference/activation.py.
-enum Function { kLeaky, kGelu, kGeluTanh, kSilu, kTanh, kSigmoid, kSine, kExponential, kSoftplus };
+enum Function { kLeaky, kGelu, kGeluTanh, kSilu, kTanh, kSigmoid, kSine, kExponential, kSoftplus, kMish };
 
 template <class V>
 struct Curve {
@@ -51,6 +51,13 @@ DCN_INLINE Curve<V> evaluate(V z, S negative_slope) {
     const V small = exp_to_underflow(-magnitude(z)), value = larger(V{}, z) + log_one_plus(small);
     sigmoids(z, small, a, b);
     return {z > 20 ? z : value, z > 20 ? splat<S>(1) : a, z > 20 ? V{} : a * b};  // as in torch
+  } else if constexpr (kF == kMish) {
+    // tanh(softplus(z)) is `rise / (rise + rest)`, with both scaled so that neither overflows.
+    const V small = decay(-magnitude(z)), rise = z < 0 ? small * (small + 2) : 1 + 2 * small;
+    const V rest = z < 0 ? splat<S>(2) : 2 * small * small, inverse = 1 / (rise + rest), gate = rise * inverse;
+    sigmoids(z, small, a, b);
+    const V first = rest * inverse * (1 + gate) * a;
+    return {z * gate, gate + z * first, first * (2 + z * (b - 2 * gate * a))};
   } else {
     a = sinusoid<false>(z), b = sinusoid<true>(z);
     return {a, b, -a};
@@ -101,7 +108,7 @@ void sweep_any_order(const Call& call, Int t, Range range) {
 template <class S, Function kF>
 void run_function(const Call& call) {
   if (call.option("function") != kF) {
-    if constexpr (kF != kSoftplus) run_function<S, Function(kF + 1)>(call);
+    if constexpr (kF != kMish) run_function<S, Function(kF + 1)>(call);
     return;
   }
   const Int tasks = call.inputs[0].size[0], size = call.inputs[0].size[1];

@@ -50,12 +50,12 @@ class _Functions(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.reads_values = False
-        self.leaves: set[Tensor] = set()
+        self.leaves: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         listed = func in _FROM_LISTS and list(tensors_in([each for each in args if not isinstance(each, Tensor)]))
         self.reads_values |= func in _EXPORTS or bool(listed)
-        self.leaves.update(x for x in tensors_in(args) if x.requires_grad and x.is_leaf)
+        self.leaves.update((id(x), x) for x in tensors_in(args) if x.requires_grad and x.is_leaf)
         return func(*args, **(kwargs or {}))
 
 
@@ -113,7 +113,7 @@ class Watch(TorchDispatchMode):
         groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
         if self.device.type == "cuda" and any(group.get("capturable") is False for group in groups):
             self.obstacle = self.obstacle or "its optimiser was made without capturable=True"
-        self.leaves = [x for x in functions.leaves if self.repeatable and address(x) not in self._own]
+        self.leaves = [x for x in functions.leaves.values() if self.repeatable and address(x) not in self._own]
         return result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -181,7 +181,7 @@ class Watch(TorchDispatchMode):
         if func is aten.lift_fresh.default:  # memory that cannot be resized is an array's, which Python may change
             is_constant = self.device.type == "cpu" and result.untyped_storage().resizable()
             return None if is_constant else "it makes a tensor from Python's values"
-        if inputs and self._are_constant(inputs):
+        if func is aten.is_same_size.default or (inputs and self._are_constant(inputs)):
             return None
         if func is aten.index.Tensor:
             by_values = any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))

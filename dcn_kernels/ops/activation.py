@@ -41,7 +41,8 @@ def activation(
 
     Args:
         x: Any shape. The result has its layout.
-        function: `relu`, `leaky_relu`, `gelu`, `gelu_tanh`, `silu`, `tanh`, `sigmoid`, `sin`, `elu` or `softplus`.
+        function: `relu`, `leaky_relu`, `gelu`, `gelu_tanh`, `silu`, `mish`, `tanh`, `sigmoid`, `sin`, `elu` or
+            `softplus`.
         scale: A factor on `x`, such as the frequency of a sine layer.
         negative_slope: That of `leaky_relu`, by default 0.01, or the `alpha` of `elu`, by default 1.
         factor: Multiplies the result, and has the shape of `x`. With `silu` that is SwiGLU, and with `gelu` GEGLU.

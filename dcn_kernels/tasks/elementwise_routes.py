@@ -18,7 +18,7 @@ from dcn_kernels.tasks.scores import Scores
 if TYPE_CHECKING:
     from dcn_kernels.tasks.router import Router
 
-_LEAST_ELEMENTS = 1 << 15  # below this, torch's several passes cost less than a launch from Python
+_LEAST_ELEMENTS = 1 << 12  # below this, torch's several passes cost little more than a launch, even in a replay
 _LEAST_WIDTH = 16  # of the rows of an RMS norm
 _GATES = ("gelu", "gelu_tanh", "silu", "sigmoid")
 
@@ -177,6 +177,7 @@ EITHER_PENDING = frozenset((*PRODUCTS, *QUOTIENTS, torch.einsum))
 ELEMENTWISE_ROUTES: dict[Any, Callable[..., Any]] = {
     **{getattr(owner, name): partial(curve, name) for owner in (torch, Tensor) for name in ("sin", "tanh", "sigmoid")},
     fn.silu: partial(curve, "silu"),
+    fn.mish: partial(curve, "mish"),
     fn.gelu: _gelu,
     fn.softplus: _softplus,
     **dict.fromkeys(PRODUCTS, _multiply),

@@ -12,14 +12,14 @@ from torch import Tensor
 from dcn_kernels import internals
 from dcn_kernels.tasks.axis import Unfusable
 from dcn_kernels.tasks.blocks import Conv, Fresh, Normed, Rectified
+from dcn_kernels.tasks.conv3d import Conv3d
 from dcn_kernels.tasks.elementwise_blocks import Activated, RmsNormed, Scaled, Squares
 from dcn_kernels.tasks.group_norms import GroupNormed
 from dcn_kernels.tasks.scores import Scores
 from dcn_kernels.tasks.transposed_conv import TransposedConv
 
-Block = (
-    Conv | TransposedConv | Normed | GroupNormed | Rectified | Fresh | Scaled | Activated | Squares | RmsNormed | Scores
-)
+_Layer = Conv | Conv3d | TransposedConv | Normed | GroupNormed
+Block = _Layer | Rectified | Fresh | Scaled | Activated | Squares | RmsNormed | Scores
 
 METADATA = frozenset(
     {

@@ -224,8 +224,8 @@ def _input_of(block: Block) -> Tensor:
 
 def _in_torchs_layout(y: Tensor, x: Tensor) -> Tensor:
     """The result of a convolution or a norm of `x` is channels last if `x` is. Both are `[T, ...]`."""
-    if x.dim() == 5 and not x[0].is_contiguous() and x[0].movedim(1, 3).is_contiguous():
-        return y.movedim(2, 4).contiguous().movedim(4, 2)
+    if x.dim() in (5, 6) and not x[0].is_contiguous() and x[0].movedim(1, -1).is_contiguous():
+        return y.movedim(2, -1).contiguous().movedim(-1, 2)
     return y.contiguous()
 
 

@@ -21,6 +21,7 @@ from dcn_kernels.ops.task_conv2d import task_linear
 from dcn_kernels.ops.task_layer_norm import task_layer_norm
 from dcn_kernels.tasks.axis import Unbatchable, Unfusable, with_rank
 from dcn_kernels.tasks.blocks import Conv
+from dcn_kernels.tasks.conv3d import Conv3d
 from dcn_kernels.tasks.pending import modes, resolved
 from dcn_kernels.tasks.transposed_conv import TransposedConv
 
@@ -104,11 +105,8 @@ def _conv2d(
     if not _suits_kernels(input, weight) or (input.dim(), weight.dim()) != (4, 4):
         return NotImplemented
     stride, dilation = as_pair(stride), as_pair(dilation)
-    if isinstance(padding, str):
-        spans = [d * (k - 1) if padding == "same" else 0 for d, k in zip(dilation, weight.shape[2:], strict=True)]
-        if any(span % 2 for span in spans) or (padding == "same" and stride != (1, 1)):
-            return NotImplemented
-        padding = [span // 2 for span in spans]
+    if (padding := _in_pixels(padding, weight, stride, dilation)) is None:
+        return NotImplemented
     conv, axis = Conv(input, weight, bias, stride, as_pair(padding), dilation, groups), router.axis
     if input.shape[1] != weight.shape[1] * groups or min(conv.shape) < 1:
         return NotImplemented
@@ -117,6 +115,15 @@ def _conv2d(
     if not axis.varies(input, weight, bias):
         return NotImplemented
     return router.defer(conv) if conv.can_fold(axis) else router.compute(conv)
+
+
+def _in_pixels(padding: Any, weight: Tensor, stride: tuple[int, ...], dilation: tuple[int, ...]) -> Any:
+    """A padding that may be given by name. None if it is uneven, or one that torch refuses."""
+    if not isinstance(padding, str):
+        return padding
+    spans = [d * (k - 1) if padding == "same" else 0 for d, k in zip(dilation, weight.shape[2:], strict=True)]
+    is_valid = padding == "valid" or (padding == "same" and max(stride) == 1)
+    return [span // 2 for span in spans] if is_valid and not any(span % 2 for span in spans) else None
 
 
 def _conv1d(
@@ -135,6 +142,34 @@ def _conv1d(
     window = (1, as_pair(stride)[0]), padding, (1, as_pair(dilation)[0])
     y = _conv2d(router, input.unsqueeze(2), weight.unsqueeze(2), bias, *window, groups)
     return y if y is NotImplemented else resolved(y).squeeze(2)
+
+
+def _conv3d(
+    router: Router,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Any:
+    if not (_suits_kernels(input, weight) and router.axis.varies(weight)) or (input.dim(), weight.dim()) != (5, 5):
+        return NotImplemented
+    if groups != 1 or input.shape[1] != weight.shape[1] or (bias is not None and bias.shape != weight.shape[:1]):
+        return NotImplemented
+    stride, dilation = _as_triple(stride, 1), _as_triple(dilation, 1)
+    if not (stride and dilation and (padding := _as_triple(_in_pixels(padding, weight, stride, dilation), 0))):
+        return NotImplemented
+    conv = Conv3d(input, weight, bias, stride, padding, dilation)
+    return router.compute(conv) if min(conv.shape) > 0 else NotImplemented
+
+
+def _as_triple(value: Any, least: int) -> tuple[int, ...]:
+    """Empty for anything but one or three integers of at least `least`."""
+    values = tuple(value) if isinstance(value, tuple | list) else (value,)
+    is_valid = len(values) in (1, 3) and all(type(each) is int and each >= least for each in values)
+    return values * (3 // len(values)) if is_valid else ()
 
 
 def _conv_transpose2d(
@@ -235,10 +270,10 @@ def _embedding(router: Router, input: Tensor, weight: Tensor, padding_idx: int |
         return axis.give(y)
 
 
-def _adaptive_mean_pool(router: Router, input: Tensor, output_size: Any) -> Any:
+def _adaptive_mean_pool(axes: int, router: Router, input: Tensor, output_size: Any) -> Any:
     """On channels-last images, torch's own ends with a step that `vmap` takes a task at a time, with a warning."""
-    is_global = input.dim() == 4 and input.numel() > 0 and output_size in (1, (1, 1), [1, 1])
-    return input.mean((2, 3), keepdim=True) if is_global and router.axis.varies(input) else NotImplemented
+    is_global = input.dim() == 2 + axes and input.numel() > 0 and output_size in (1, (1,) * axes, [1] * axes)
+    return input.mean((2, 3, 4)[:axes], keepdim=True) if is_global and router.axis.varies(input) else NotImplemented
 
 
 def _contiguous(router: Router, x: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Any:
@@ -305,8 +340,10 @@ ROUTES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.mm, Tensor.mm, torch.addmm, Tensor.addmm), _matrix_product),
     fn.conv1d: _conv1d,
     fn.conv2d: _conv2d,
+    fn.conv3d: _conv3d,
     fn.conv_transpose2d: _conv_transpose2d,
-    fn.adaptive_avg_pool2d: _adaptive_mean_pool,
+    fn.adaptive_avg_pool2d: partial(_adaptive_mean_pool, 2),
+    fn.adaptive_avg_pool3d: partial(_adaptive_mean_pool, 3),
     fn.layer_norm: _layer_norm,
     fn.rms_norm: _rms_norm,
     fn.scaled_dot_product_attention: attend,

@@ -107,7 +107,7 @@ def conv_relu_pool(rng, sizes, randn):
     return Case(function, [randn(tasks, outputs, channels, *kernel), randn(tasks, outputs)])
 
 
-FUNCTIONS = ("relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "tanh", "sigmoid", "sin", "elu", "softplus")
+FUNCTIONS = ("relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "tanh", "sigmoid", "sin", "elu", "softplus", "mish")
 
 
 def activation(rng, sizes, randn):

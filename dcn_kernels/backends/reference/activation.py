@@ -16,6 +16,7 @@ FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {  # in the order of t
     "sin": lambda z, _: torch.sin(z),
     "elu": lambda z, alpha: fn.elu(z, alpha),
     "softplus": lambda z, _: fn.softplus(z),
+    "mish": lambda z, _: z * fn.softplus(z).tanh(),  # torch's own has a second derivative of NaN past 88
 }
 
 

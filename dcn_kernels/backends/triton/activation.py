@@ -54,6 +54,13 @@ def _curve(z, negative_slope, FUNCTION: tl.constexpr):
         y = tl.where(z > 0, z, 0.0) + tl.where(small < 0.04, series, tl.log(1 + small))
         slope = tl.sigmoid(z)
         curvature = tl.where(z > 20, 0.0, slope * tl.sigmoid(-z))
+    elif FUNCTION == "mish":
+        small = tl.exp(-tl.abs(z))  # tanh(softplus(z)) is rise / (rise + rest)
+        rise, rest = tl.where(z < 0, small * (small + 2), 1 + 2 * small), tl.where(z < 0, 2.0, 2 * small * small)
+        gate = rise / (rise + rest)
+        first = rest / (rise + rest) * (1 + gate) * tl.sigmoid(z)
+        y, slope = z * gate, gate + z * first
+        curvature = first * (2 + z * (tl.sigmoid(-z) - 2 * gate * tl.sigmoid(z)))
     else:
         y, slope = tl.sin(z), tl.cos(z)
         curvature = -y

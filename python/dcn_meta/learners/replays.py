@@ -7,6 +7,7 @@ made only of torch's layers and ours needs no more rehearsals, for as long as no
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -152,9 +153,14 @@ def _as_step(
         if not parameters:
             return result, []
         leaves, is_older = reach(result, first_node)
-        if is_older or not leaves <= set(aliases.values()):
+        if is_older:
             raise _Outsider
-        return result, list(torch.autograd.grad(result, list(aliases.values()), allow_unused=True))
+        others = list(map(weakref.ref, leaves - set(aliases.values())))
+        grads, value = list(torch.autograd.grad(result, list(aliases.values()), allow_unused=True)), result.detach()
+        del result, leaves  # with them goes any leaf that the network made, to take derivatives by its input
+        if any(other() is not None for other in others):
+            raise _Outsider
+        return value, grads
 
     return step
 

@@ -56,6 +56,7 @@ def changed_by_an_operator(m, x):
         lambda m, x: fn.silu(m.layer(x)) * fn.leaky_relu(m.layer(x), 0.2).tanh(),
         lambda m, x: torch.sigmoid(m.layer(x)[:, None].expand(-1, 2, -1)).view(len(x), -1),
         lambda m, x: fn.elu(2 * m.layer(x)) + fn.elu(m.layer(x), 0.3) + fn.elu(0 * m.layer(x) + m.layer(x).relu()),
+        lambda m, x: fn.mish(m.layer(x) * 3),
         lambda m, x: fn.softplus(m.layer(x) * 30) + fn.softplus(m.layer(x), 7) + fn.softplus(m.layer(x), 2, 1),
         lambda m, x: torch.cosine_similarity(x1=torch.sin(x=m.layer(x)), x2=m.layer(x)),
         by_a_product,

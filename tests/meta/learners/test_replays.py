@@ -129,6 +129,24 @@ def test_an_abandoned_recording_updates_running_statistics_once(monkeypatch):
     assert not any(assert_as_without_replays(monkeypatch, make_with_outsider, [episodes(4) for _ in range(CALLS)]))
 
 
+def test_derivatives_by_the_input(monkeypatch):
+    def run(m, x):
+        y = m.body(x := x.clone().requires_grad_())
+        return y + torch.autograd.grad(y.sum(), x, create_graph=True)[0][:, :3]
+
+    def make():
+        return MAML(Custom(run, body=nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3))).double(), 2, 0.1)
+
+    assert assert_as_without_replays(monkeypatch, make, [episodes(4) for _ in range(CALLS)])[-1]
+
+
+def test_a_leaf_from_outside_gets_its_gradient():
+    scale, batch = torch.ones((), dtype=torch.float64, requires_grad=True), episodes(4)
+    learner = MAML(nn.Linear(4, 3).double(), loss=lambda output, y: fn.cross_entropy(scale * output, y))
+    grads = [torch.autograd.grad(learner.meta_loss(*batch), [scale, *learner.parameters()]) for _ in range(CALLS)]
+    assert_close(grads, grads[:1] * CALLS)
+
+
 SETTINGS = {}
 
 
