@@ -22,6 +22,7 @@ Reads = dict[int, tuple[nn.Module, set[str]]]
 
 aten = torch.ops.aten
 _EXPORTS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
+_QUESTIONS = {aten.is_same_size, aten.promote_types, aten.result_type}  # of shapes and dtypes alone
 _FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 
 TOO_LARGE = "it is too large to gain"
@@ -181,7 +182,7 @@ class Watch(TorchDispatchMode):
         if func is aten.lift_fresh.default:  # memory that cannot be resized is an array's, which Python may change
             is_constant = self.device.type == "cpu" and result.untyped_storage().resizable()
             return None if is_constant else "it makes a tensor from Python's values"
-        if func is aten.is_same_size.default or (inputs and self._are_constant(inputs)):
+        if func.overloadpacket in _QUESTIONS or (inputs and self._are_constant(inputs)):
             return None
         if func is aten.index.Tensor:
             by_values = any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
