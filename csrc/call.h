@@ -8,7 +8,7 @@ namespace dcn {
 using Int = std::int64_t;
 
 enum Order { kForward, kBackward, kDoubleBackward };
-enum Activation { kNoActivation, kRelu, kElu, kLeakyRelu };
+enum Activation { kNoActivation, kRelu, kElu, kLeakyRelu, kSwish };
 enum Pool { kNoPool, kMeanPool, kMaxPool, kMaxPoolCeil };
 
 constexpr int kMaxInputs = 4, kMaxOptions = 9, kMaxRank = 5, kMaxStates = 12;

@@ -1,7 +1,7 @@
 // x [T, N, H, W, C], weight and bias [T, C] -> pool(activation(norm(x))), saving the moments [T, 2, C].
 //
 // Channels lie in the vector lanes. Where they fill them badly, `fold` pixels are taken as one longer row, and the
-// per-channel arrays repeat to match.
+// per-channel arrays repeat to match. Each run of `group` channels shares its moments.
 #include "common/pool.h"
 #include "common/team.h"
 
@@ -33,8 +33,9 @@ class TaskNorm {
  public:
   explicit TaskNorm(const Call& call)
       : call(call), samples(call.inputs[0].size[1]), area(call.inputs[0].size[2] * call.inputs[0].size[3]),
-        C(call.inputs[0].size[4]), counted(Int(call.option("samples")) * area), eps(call.option("eps")),
-        negative_slope(call.option("negative_slope")), pool(static_cast<Pool>(static_cast<int>(call.option("pool")))),
+        C(call.inputs[0].size[4]), counted(Int(call.option("samples")) * area), group(call.option("group")),
+        eps(call.option("eps")), negative_slope(call.option("negative_slope")),
+        pool(static_cast<Pool>(static_cast<int>(call.option("pool")))),
         windows(pool, call.inputs[0].size[2], call.inputs[0].size[3]), fold(choose_fold()),
         strips(vectors<S>(fold * C)), channels(strips), sums(2 * strips), block(2 * strips), weight(strips),
         variance(strips), inverse(strips), row(strips) {}
@@ -67,8 +68,10 @@ class TaskNorm {
         if (dbias && c < C && team.leads()) store(dbias + c, result(shift_grad), C - c);
         if (dweight && c < C && team.leads()) store(dweight + c, result(scale_grad), C - c);
         const N share = channels[i].scale * (S(1) / most(counted, 1));
-        channels[i].offset = share * shift_grad, channels[i].slope = share * scale_grad * inverse[i];
+        sums[2 * i] = share * shift_grad, sums[2 * i + 1] = share * scale_grad * inverse[i];
       }
+      average_groups();
+      for (Int i = 0; i < strips; ++i) channels[i].offset = sums[2 * i], channels[i].slope = sums[2 * i + 1];
     }
     if (!dx) return;
     const Channels* known = channels;
@@ -138,6 +141,18 @@ class TaskNorm {
     }
   }
 
+  void average_groups() {
+    for (Int which = 0; which < 2 && group > 1; ++which) {
+      for (Int i = 0; i < strips; ++i) row[i] = sums[2 * i + which];
+      for (Int first = 0; first < fold * C; first += group) {
+        Number<S, kDual> sum{};
+        for (Int c = first; c < first + group; ++c) sum += element<N>(row, c);
+        for (Int c = first; c < first + group; ++c) set_element(row.data(), c, sum * (S(1) / group));
+      }
+      for (Int i = 0; i < strips; ++i) sums[2 * i + which] = row[i];
+    }
+  }
+
   // Sets the means and `inverse`, the reciprocal of the deviation.
   void set_moments(Int t, const Input<S, kDual>& x, const Team& team) {
     S* saved = at<S>(call.saved, t);
@@ -174,7 +189,7 @@ class TaskNorm {
     for (Int i = 0; i < kPilots; ++i)
       for (Int c = 0; c < C && team.leads(); c += lanes)
         sums[2 * (c / lanes)] += x(scattered(i, counted) * C + c, C - c);
-    finish_sums(team);
+    finish_sums(team), average_groups();
     for (Int i = 0; i < strips; ++i) channels[i].mean = sums[2 * i] * (S(1) / kPilots);
     centred_sums(x, team);
     for (Int i = 0, c = 0; i < strips; ++i, c += lanes) {
@@ -198,7 +213,7 @@ class TaskNorm {
       block[2 * at.strip] += centred;
       block[2 * at.strip + 1] += centred * centred;
     });
-    finish_sums(team);
+    finish_sums(team), average_groups();
   }
 
   // Calls on_output(place in the output, y) and on_input(place in x, x - mean, the gradient of z) all over the task.
@@ -253,7 +268,7 @@ class TaskNorm {
   }
 
   const Call& call;
-  const Int samples, area, C, counted /* the pixels that give the moments */;
+  const Int samples, area, C, counted /* the pixels that give the moments */, group;
   const S eps, negative_slope;
   const Pool pool;
   const Windows windows;
@@ -276,6 +291,7 @@ void run(const Call& call) {
     if (call.option("activation") == kRelu) run_tasks<S, kDual, kRelu>(call, all);
     else if (call.option("activation") == kElu) run_tasks<S, kDual, kElu>(call, all);
     else if (call.option("activation") == kLeakyRelu) run_tasks<S, kDual, kLeakyRelu>(call, all);
+    else if (call.option("activation") == kSwish) run_tasks<S, kDual, kSwish>(call, all);
     else run_tasks<S, kDual, kNoActivation>(call, all);
   });
 }

@@ -66,7 +66,7 @@ deal() {
 
 step_tests() {
     local files=("$kernels"/test_{gpu,orders,faults,verdicts,merging}.py tests/kernels/test_{transforms,compile,capture}.py)
-    deal tests "${files[@]}" tests/meta/data/test_source.py
+    deal tests "${files[@]}" tests/meta/data/test_source.py tests/meta/learners/test_on_gpu.py
     start tests-large "${pytest[@]}" -m slow "${files[@]}"
 }
 

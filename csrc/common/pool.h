@@ -2,6 +2,7 @@
 #pragma once
 
 #include "dual.h"
+#include "elementary.h"
 
 namespace dcn::DCN_ISA {
 
@@ -26,6 +27,12 @@ DCN_INLINE Activated<N> activate(Activation activation, N z, Lane<decltype(value
   if (activation == kElu) {
     const V slope = exp2(smaller(zero, x) * S(kLog2E));
     return {chain(z, x > zero ? x : slope - one, slope), chain(z, slope, x < zero ? slope : zero)};
+  }
+  if (activation == kSwish) {
+    V open, shut;
+    sigmoids(x, decay(-magnitude(x)), open, shut);
+    const V slope = open + x * open * shut;
+    return {chain(z, x * open, slope), chain(z, slope, open * shut * (2 + x * (shut - open)))};
   }
   return {z, chain(z, one, zero)};
 }

@@ -11,7 +11,7 @@ Options = tuple[int | float, ...]
 """The numbers that an op's reference takes after its tensors."""
 
 FORWARD, BACKWARD, DOUBLE_BACKWARD = range(3)
-NO_ACTIVATION, RELU, ELU, LEAKY_RELU = range(4)
+NO_ACTIVATION, RELU, ELU, LEAKY_RELU, SILU = range(5)
 NO_POOL, MEAN_POOL, MAX_POOL, MAX_POOL_CEIL = range(4)
 
 

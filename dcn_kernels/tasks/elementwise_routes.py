@@ -176,7 +176,6 @@ EITHER_PENDING = frozenset((*PRODUCTS, *QUOTIENTS, torch.einsum))
 
 ELEMENTWISE_ROUTES: dict[Any, Callable[..., Any]] = {
     **{getattr(owner, name): partial(curve, name) for owner in (torch, Tensor) for name in ("sin", "tanh", "sigmoid")},
-    fn.silu: partial(curve, "silu"),
     fn.mish: partial(curve, "mish"),
     fn.gelu: _gelu,
     fn.softplus: _softplus,

@@ -96,10 +96,10 @@ def _activate(
     activation: Activation, router: Router, input: Tensor, inplace: bool = False, negative_slope: float = 0.01
 ) -> Any:
     block = router.open_block(input)
-    # An activation commutes with a maximum, but not with a mean.
-    if isinstance(block, Normed | GroupNormed) and not block.activation and block.pool != "mean":
+    passed = (None,) if activation == "silu" else (None, "max", "max_ceil")  # a rising one commutes with a maximum
+    if isinstance(block, Normed | GroupNormed) and not block.activation and block.pool in passed:
         return router.extend(input, block._replace(activation=activation, negative_slope=negative_slope), inplace)
-    if activation == "elu" or not (router.fuses and input.dim() == 4 and suits_kernel(input)):
+    if activation in ("elu", "silu") or not (router.fuses and input.dim() == 4 and suits_kernel(input)):
         return NotImplemented
     if inplace:
         if not isinstance(block, Fresh):
@@ -123,6 +123,11 @@ def _elu(router: Router, input: Tensor, alpha: float = 1.0, inplace: bool = Fals
         return NotImplemented
     fused = _activate("elu", router, input, inplace) if alpha == 1 else NotImplemented
     return curve("elu", router, input, inplace, negative_slope=alpha) if fused is NotImplemented else fused
+
+
+def _silu(router: Router, input: Tensor, inplace: bool = False) -> Any:
+    fused = _activate("silu", router, input, inplace)
+    return curve("silu", router, input, inplace) if fused is NotImplemented else fused
 
 
 def _add_in_place(router: Router, input: Tensor, other: Any, *rest: Any, **options: Any) -> Any:
@@ -198,6 +203,7 @@ FUSING_ROUTES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((fn.relu, torch.relu, Tensor.relu), partial(_activate, "relu")),
     **dict.fromkeys((torch.relu_, Tensor.relu_), partial(_activate, "relu", inplace=True)),
     fn.elu: _elu,
+    fn.silu: _silu,
     **dict.fromkeys((Tensor.add_, Tensor.__iadd__), _add_in_place),
     fn.leaky_relu: _leaky_relu,
     fn.max_pool2d: _max_pool,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dcn_kernels.ops.checks import Pool
 from dcn_kernels.ops.task_layer_norm import task_layer_norm
-from dcn_kernels.ops.task_norm import Activation, activate_and_pool, affine, task_norm
+from dcn_kernels.ops.task_norm import MAX_GROUP, Activation, activate_and_pool, affine, task_norm
 from dcn_kernels.tasks.axis import TaskAxis
 from dcn_kernels.tasks.blocks import pooled_shape
 from dcn_kernels.tasks.norms import NormLedger
@@ -35,7 +35,8 @@ class GroupNormed(NamedTuple):
         x = axis.take(self.x)
         images, (tasks, samples, channels) = x if x.dim() == 5 else x.reshape(*x.shape[:3], -1, 1), x.shape[:3]
         weight, bias = affine(axis.take(self.weight), axis.take(self.bias), x, tasks, channels)
-        if self.groups == channels:  # a batch norm with each sample as a task
+        group = channels // self.groups
+        if group <= MAX_GROUP and images.shape[3:].numel() > 1:  # a batch norm with each sample as a task
             weight, bias = (each[:, None].expand(-1, samples, -1).flatten(0, 1) for each in (weight, bias))
             y, _ = task_norm(
                 images.flatten(0, 1)[:, None],
@@ -45,6 +46,7 @@ class GroupNormed(NamedTuple):
                 activation=self.activation,
                 pool=self.pool,
                 negative_slope=self.negative_slope,
+                group=group,
             )
             y = y.squeeze(1).unflatten(0, (tasks, samples))
         else:  # a layer norm with each group as a row

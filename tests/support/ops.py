@@ -79,13 +79,14 @@ def task_norm(rng, sizes, randn):
     tasks, samples, channels = rng.choice(SMALL[:3]), rng.choice(SMALL), rng.choice(sizes)
     options = {
         "samples": rng.choice((None, rng.randint(1, samples))),
-        "activation": rng.choice((None, "relu", "leaky_relu", "elu")),
+        "activation": rng.choice((None, "relu", "leaky_relu", "elu", "silu")),
         "pool": rng.choice((None, None, "mean", "max", "max_ceil")),
     }
     x = randn(tasks, samples, channels, rng.randint(2, 5), rng.randint(2, 5)) + 2
     inputs = [x, randn(tasks, channels), randn(tasks, channels)]
     if rng.random() < 0.25:
         inputs.append(randn(tasks, 2, channels).abs() + 0.5)
+    options["group"] = rng.choice([size for size in range(1, channels + 1) if channels % size == 0]) ** rng.randrange(2)
     return Case(lambda *tensors: dk.task_norm(*tensors, **options)[0], inputs)
 
 

@@ -95,6 +95,7 @@ MODELS = {
     "task_linear dcn4": lambda: random_case(dk.task_linear, (32, 5, 64), (32, 5, 64), (32, 5)),
     "task_norm dcn4": lambda: norm_case((32, 5, 64, 7, 7), activation="relu"),
     "task_norm leaky": lambda: norm_case((4, 5, 32, 8, 8), activation="leaky_relu", negative_slope=0.1, pool="max"),
+    "task_norm wide groups": lambda: norm_case((8, 1, 96, 8, 8), activation="silu", group=24),
     "task_norm hidden": lambda: norm_case((1, 4096, 16, 1, 1), activation="elu"),
     "task_norm max pool": lambda: norm_case((8, 5, 64, 7, 7), samples=2, activation="relu", pool="max_ceil"),
     "task_norm mean pool": lambda: norm_case((8, 5, 64, 7, 7), activation="relu", pool="mean"),

@@ -7,7 +7,7 @@ import torch.nn.functional as fn
 from torch import Tensor
 
 from dcn_kernels import internals
-from dcn_kernels.backends.call import ELU, LEAKY_RELU, MAX_POOL_CEIL, MEAN_POOL, NO_POOL, RELU
+from dcn_kernels.backends.call import ELU, LEAKY_RELU, MAX_POOL_CEIL, MEAN_POOL, NO_POOL, RELU, SILU
 
 
 def activate_and_pool(y: Tensor, activation: int, pool: int, negative_slope: float = 0.0) -> Tensor:
@@ -18,6 +18,8 @@ def activate_and_pool(y: Tensor, activation: int, pool: int, negative_slope: flo
         y = fn.leaky_relu(y, negative_slope)
     elif activation == ELU:
         y = fn.elu(y)
+    elif activation == SILU:
+        y = fn.silu(y)
     if pool == NO_POOL:
         return y
     images = y.flatten(0, 1).permute(0, 3, 1, 2)
@@ -58,17 +60,28 @@ def _is_eager() -> bool:
 
 
 def task_norm(
-    x: Tensor, weight: Tensor, bias: Tensor, samples: int, eps: float, activation: int, pool: int, negative_slope: float
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    samples: int,
+    eps: float,
+    activation: int,
+    pool: int,
+    negative_slope: float,
+    group: int,
 ) -> tuple[Tensor, Tensor]:
     """x [T, N, H, W, C], weight and bias [T, C] -> [T, N, H', W', C], and the saved (mean, variance) [T, 2, C].
 
     The moments are those of each task's first `samples` samples. With none, x is not standardised and they are 0.
+    Each run of `group` channels shares them.
     """
-    if samples == x.shape[1] and len(x) == 1 and x[0, ..., 0].numel() > 1 and _is_eager():
+    if samples == x.shape[1] and len(x) == group == 1 and x[0, ..., 0].numel() > 1 and _is_eager():
         y, moments = _BatchNorm.apply(x[0].permute(0, 3, 1, 2), weight[0], bias[0], eps)
         return activate_and_pool(y.permute(0, 2, 3, 1)[None], activation, pool, negative_slope), moments[None]
     if samples:
-        variance, mean = torch.var_mean(x[:, :samples], (1, 2, 3), correction=0, keepdim=True)
+        runs = x[:, :samples].unflatten(4, (-1, group))
+        found = torch.var_mean(runs, (1, 2, 3, 5), correction=0, keepdim=True)
+        variance, mean = (each.expand(*each.shape[:5], group).flatten(4) for each in found)
         moments = torch.cat((mean, variance), 1)[:, :, 0, 0].detach()
         x = (x - mean) * torch.rsqrt(variance + eps)
     else:

@@ -243,9 +243,12 @@ def passes(call: Call) -> Iterator[Pass]:
     assert key is not None
     assert value is not None
     (batches, queries, rows, width), (_, keys, columns, value_width) = query.shape, value.shape
-    scale, causal, tile = call.options["scale"], call.options["causal"], fit("attention")
+    scale, causal = call.options["scale"], call.options["causal"]
+    tile = fit("attention", BLOCK_E=max(width, value_width))
     by_head, by_query = (False, False) if mask is None else (bool(size > 1) for size in mask.shape[1:3])
-    heads = Heads(queries, keys, width, value_width, bool(causal), by_head, by_query, tl.constexpr(precision(query)))
+    heads = Heads(
+        queries, keys, width, value_width, bool(causal), by_head, by_query, tl.constexpr(precision(call.op, query))
+    )
     arguments = dict[str, Any](
         query=query, key=key, value=value, mask=mask, output=call.output, log_sums=call.saved,
         rows=rows, columns=columns, scale=float(scale), HEADS=heads, **tile,

@@ -101,7 +101,8 @@ def passes(call: Call) -> Iterator[Pass]:
     steps = -(-rows // tile["BLOCK_ROWS"])
     input_blocks, output_blocks = blocks(width, tile["BLOCK"]), blocks(matrices * outputs, tile["BLOCK"])
     sizes = Sizes(groups, width, matrices, outputs)
-    common = dict[str, Any](rows=rows, task_rows=positions * groups, SIZES=sizes, PRECISION=precision(x), **tile)
+    multiply = precision(call.op, x)
+    common = dict[str, Any](rows=rows, task_rows=positions * groups, SIZES=sizes, PRECISION=multiply, **tile)
     dx, d_weight = call.input_grads or (None, None)
     varied_x, varied_weight = call.tangents or call.inputs
 

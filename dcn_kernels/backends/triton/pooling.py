@@ -13,6 +13,7 @@ from dcn_kernels.backends.triton.blocks import peel, span
 from dcn_kernels.backends.triton.windows import ravel, unravel
 
 RELU, ELU, LEAKY_RELU = tl.constexpr(call.RELU), tl.constexpr(call.ELU), tl.constexpr(call.LEAKY_RELU)
+SILU = tl.constexpr(call.SILU)
 NO_POOL, MEAN_POOL = tl.constexpr(call.NO_POOL), tl.constexpr(call.MEAN_POOL)
 MAX_POOL_CEIL = tl.constexpr(call.MAX_POOL_CEIL)
 
@@ -33,6 +34,9 @@ def activate(z, ACTIVATION: tl.constexpr, NEGATIVE_SLOPE: tl.constexpr = 0.0):
     elif ACTIVATION == ELU:
         slope = tl.exp(tl.minimum(z, 0.0))
         y, curvature = tl.where(z <= 0, slope - 1, z), tl.where(z < 0, slope, 0.0)
+    elif ACTIVATION == SILU:
+        gate, rest = tl.sigmoid(z), tl.sigmoid(-z)
+        y, slope, curvature = z * gate, gate + z * gate * rest, gate * rest * (2 + z * (rest - gate))
     else:
         y, slope, curvature = z, 1.0, 0.0
     return y, slope, curvature

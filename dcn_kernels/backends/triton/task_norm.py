@@ -10,6 +10,8 @@ With `u = (x - mean) * r` and `z = u * weight + bias`, the first three passes ea
 The last writes the results. A unit is a task, or one of several groups of its samples that are normalised apart. If the
 units and channels do not fill the GPU, `splits` programs share a unit's pixels. Each leaves its part of those values,
 and each program of a later pass adds the parts up.
+
+Each run of channels that shares its moments lies within one block.
 """
 
 from collections.abc import Iterator
@@ -33,7 +35,7 @@ from dcn_kernels.backends.triton.pooling import (
     slot_place,
     weigh,
 )
-from dcn_kernels.backends.triton.tiles import fit
+from dcn_kernels.backends.triton.tiles import NORM_CHANNELS, fit
 from dcn_kernels.backends.triton.windows import ravel
 
 _COUNTS = ["splits", "groups", "samples", "support"]
@@ -41,6 +43,7 @@ _COUNTS = ["splits", "groups", "samples", "support"]
 
 class Norm(NamedTuple):
     channels: int
+    run: int
     activation: int
     negative_slope: float
     pool: int
@@ -54,14 +57,25 @@ def _down(values):
 
 
 @triton.jit
+def _in_runs(values, NORM: tl.constexpr):
+    """The mean of a row of values over each run of channels."""
+    if NORM.run > 1:
+        run = tl.arange(0, values.shape[1]) // NORM.run
+        values = tl.sum(tl.where(run[:, None] == run[None, :], values, 0.0), 1)[None, :] / NORM.run
+    return values
+
+
+@triton.jit
 def _locate(program, splits, groups, samples, size, NORM: tl.constexpr, BLOCK_C: tl.constexpr):
     """A program's task, group and split; its channels and which exist; and their offsets in its unit's first pixel."""
     rest, split = peel(program, splits)
-    unit, channel_block = peel(rest, tl.cdiv(NORM.channels, BLOCK_C))
+    USED: tl.constexpr = BLOCK_C // NORM.run * NORM.run
+    unit, channel_block = peel(rest, tl.cdiv(NORM.channels, USED))
     task, group = peel(unit, groups)
-    channel = span(channel_block, BLOCK_C)[None, :]
+    lane = tl.arange(0, BLOCK_C)[None, :]
+    channel = channel_block * USED + lane
     origin = wide(group) * samples * size[0] * size[1] * NORM.channels + channel
-    return task, group, split, channel, channel < NORM.channels, origin
+    return task, group, split, channel, (channel < NORM.channels) & (lane < USED), origin
 
 
 @triton.jit
@@ -136,6 +150,7 @@ def _spread(
     task, _, split, _, real, origin = _locate(program, splits, groups, samples, size, NORM, BLOCK_C)
     scattered = wide(tl.arange(0, BLOCK_PIXELS)[:, None] * 40503 % 65536) * support // 65536
     guess = _down(load(x, task, origin + scattered * NORM.channels, real & (scattered < support))) / BLOCK_PIXELS
+    guess = _in_runs(guess, NORM)
     first = tl.zeros((BLOCK_PIXELS, BLOCK_C), tl.float32)
     second = first
     for block in range(split, tl.cdiv(support, BLOCK_PIXELS), splits):
@@ -145,8 +160,8 @@ def _spread(
         first, second = first + difference, second + difference * difference
     share = 1.0 / tl.maximum(support, 1)
     _leave(spread, program, 0, tl.where(split == 0, guess, 0.0))
-    _leave(spread, program, 1, _down(first) * share)
-    _leave(spread, program, 2, _down(second) * share)
+    _leave(spread, program, 1, _in_runs(_down(first), NORM) * share)
+    _leave(spread, program, 2, _in_runs(_down(second), NORM) * share)
 
 
 @kernel(writes=["drift"], varying=_COUNTS)
@@ -164,8 +179,8 @@ def _drift(
         offset, mask = origin + wide(pixel) * NORM.channels, real & (pixel < support)
         tangent = load(t_x, task, offset, mask)
         first, second = first + tangent, second + tangent * ((load(x, task, offset, mask) - mean) * r)
-    _leave(drift, program, 0, _down(first) / support)
-    _leave(drift, program, 1, _down(second) / support)
+    _leave(drift, program, 0, _in_runs(_down(first), NORM) / support)
+    _leave(drift, program, 1, _in_runs(_down(second), NORM) / support)
 
 
 @kernel(writes=["sums"], varying=[*_COUNTS, "steps"])
@@ -216,6 +231,10 @@ def _normalise(
     store(new_moments, task, NORM.channels + channel, once, variance)
     store(d_bias, task, own, once, t_plain if NORM.dual else plain)
     store(d_weight, task, own, once, t_aligned if NORM.dual else aligned)
+    if NORM.dual:  # from here on, they are the sums for the gradient of u
+        t_plain = _in_runs(t_gain * plain + gain * t_plain, NORM)
+        t_aligned = _in_runs(t_gain * aligned + gain * t_aligned, NORM)
+    plain, aligned = _in_runs(gain * plain, NORM), _in_runs(gain * aligned, NORM)
     if output is not None or dx is not None:
         for block in range(split, steps, splits):
             slot = span(block, BLOCK_PIXELS)[:, None]
@@ -229,13 +248,11 @@ def _normalise(
             if dx is not None:
                 incoming = _incoming(grad, where, slot, samples, size, y, exists, NORM)
                 coupled = tl.where(pixel < support, 1.0 / tl.maximum(support, 1), 0.0)
-                du = incoming * slope - coupled * (plain + u * aligned)
+                du = incoming * slope * gain - coupled * (plain + u * aligned)
                 if NORM.dual:
-                    t_du = incoming * curvature * t_z - coupled * (t_plain + t_u * aligned + u * t_aligned)
-                    result = r * ((t_gain - gain * r * stretch) * du + gain * t_du)
-                else:
-                    result = r * gain * du
-                store(dx, task, origin + pixel * NORM.channels, exists & real, result)
+                    t_direct = incoming * (curvature * t_z * gain + slope * t_gain)
+                    du = t_direct - coupled * (t_plain + t_u * aligned + u * t_aligned) - r * stretch * du
+                store(dx, task, origin + pixel * NORM.channels, exists & real, r * du)
 
 
 def passes(call: Call, groups: int = 1) -> Iterator[Pass]:
@@ -248,13 +265,15 @@ def passes(call: Call, groups: int = 1) -> Iterator[Pass]:
     samples, support, size = samples // groups, int(supporting) * height * width, (height, width)
     if pooling == NO_POOL:
         samples, size = samples * height * width, (1, 1)
-    dual, tile = call.order == DOUBLE_BACKWARD, fit("task_norm", BLOCK_C=channels)
+    dual, run = call.order == DOUBLE_BACKWARD, int(call.options["group"])
+    tile = fit("task_norm", BLOCK_C=max(run, min(channels, NORM_CHANNELS)))
     steps = blocks(count_slots(samples, size, int(pooling)), tile["BLOCK_PIXELS"])
-    programs = tasks * groups * blocks(channels, tile["BLOCK_C"])
+    programs = tasks * groups * blocks(channels, tile["BLOCK_C"] // run * run)
     splits = count_splits(x.device, programs, steps)
     programs *= splits
     moments, new_moments = (None, call.saved) if call.order == FORWARD else (call.saved, None)
-    norm = Norm(channels, int(activation), float(call.options["negative_slope"]), int(pooling), dual, splits > 1)
+    slope = float(call.options["negative_slope"])
+    norm = Norm(channels, run, int(activation), slope, int(pooling), dual, splits > 1)
     arguments = dict[str, Any](
         x=x, weight=weight, bias=bias, t_x=t_x, t_weight=t_weight, t_bias=t_bias, grad=call.grad, moments=moments,
         spread=None, drift=None, sums=None, splits=splits, steps=steps, groups=groups, samples=samples, support=support,

@@ -81,6 +81,7 @@ def passes(call: Call) -> Iterator[Pass]:
         "activation": NO_ACTIVATION,
         "pool": NO_POOL,
         "negative_slope": 0,
+        "group": 1,
     }
     grads = (d_tiles, of_gain.rows, of_shift.rows)
     norm = Call(call.op, call.order, options, inputs, None, output, grad, grads, tangents)

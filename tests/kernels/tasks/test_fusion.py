@@ -194,14 +194,20 @@ def test_a_loop_keeps_images_channels_last_as_torch_does(layer):
     assert_runs_as_a_loop(net, 3, 5, 4)
 
 
-@pytest.mark.parametrize("tail", [[nn.ReLU(True), nn.MaxPool2d(2)], [nn.ELU(), nn.AvgPool2d(2)]], ids=str)
+@pytest.mark.parametrize(
+    "tail", [[nn.ReLU(True), nn.MaxPool2d(2)], [nn.ELU(), nn.AvgPool2d(2)], [nn.SiLU(True), nn.MaxPool2d(2)]], ids=str
+)
 @pytest.mark.parametrize(
     ("norm", "kernels"),
-    [(nn.GroupNorm(2, 4), ["task_layer_norm", "task_norm"]), (nn.InstanceNorm2d(4, affine=True), ["task_norm"])],
+    [
+        (nn.GroupNorm(1, 66), ["task_layer_norm", "task_norm"]),
+        (nn.GroupNorm(2, 66), ["task_norm"]),
+        (nn.InstanceNorm2d(66, affine=True), ["task_norm"]),
+    ],
     ids=str,
 )
 def test_a_group_norm_takes_its_activation_and_pool(norm, kernels, tail, monkeypatch, together):
-    net = nn.Sequential(nn.Conv2d(2, 4, 3), norm, *tail)
+    net = nn.Sequential(nn.Conv2d(2, 66, 3), norm, *tail)
     assert_runs_as_a_loop(net, 2, 6, 7)
     calls, launch = [], cpu.launch
     monkeypatch.setattr(cpu, "launch", lambda call: (calls.append(call), launch(call)))
@@ -209,6 +215,10 @@ def test_a_group_norm_takes_its_activation_and_pool(norm, kernels, tail, monkeyp
     assert [call.op for call in calls] == ["task_conv2d", *kernels]
     assert calls[-1].options["activation"]
     assert calls[-1].options["pool"]
+
+
+def test_a_silu_does_not_pass_a_maximum(together):
+    assert_runs_as_a_loop(nn.Sequential(nn.BatchNorm2d(2), nn.MaxPool2d(2), nn.SiLU()), 2, 6, 7)
 
 
 @pytest.mark.parametrize(

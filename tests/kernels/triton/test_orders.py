@@ -50,6 +50,8 @@ LARGER_THAN_A_TILE = {
     "capsule_route": lambda: route_case((2, 2, 35, 5, 5), 2, 1),
     "task_conv2d": lambda: conv_case((1, 3, 9, 9, 6), 66, 2, padding=1),
     "task_norm": lambda: norm_case((1, 5, 17, 9, 9), samples=4, activation="elu", pool="max_ceil"),
+    "group norm": lambda: norm_case((2, 1, 21, 13, 13), activation="silu", group=3),
+    "wide groups": lambda: norm_case((1, 2, 72, 5, 5), pool="mean", group=24),
     "tile_norm": lambda: random_case(dk.tile_norm, (2, 2, 40, 55), (2,), (2,), size=(9, 130)),
     "conv_relu_pool": lambda: block_case((2, 3, 4, 7, 9), 65, 3, pool="max"),
     "activation": lambda: random_case(dk.activation, (3, 700), function="silu"),
@@ -65,12 +67,13 @@ def test_several_blocks_on_every_axis(name):
         compare(LARGER_THAN_A_TILE[name]())
 
 
-@pytest.mark.parametrize("name", ["decoder_mix", "capsule_route", "task_conv2d", "task_norm"])
-def test_every_tile(name):
+@pytest.mark.parametrize("table", ["decoder_mix", "capsule_route", "task_conv2d", "filter_grads", "task_norm"])
+def test_every_tile(table):
     torch.manual_seed(0)
+    name = "task_conv2d" if table == "filter_grads" else table
     case = route_case((1, 3, 5, 3, 2), 2, 1) if name == "capsule_route" else make_case(name, 0, SMALL)
-    for tile in TILES[name]:
-        with mock.patch.dict(TILES, {name: (tile,)}):
+    for tile in TILES[table]:
+        with mock.patch.dict(TILES, {table: (tile,)}):
             compare(case)
 
 

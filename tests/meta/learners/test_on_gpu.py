@@ -51,7 +51,13 @@ def recurrent():
     return Custom(lambda m, x: m.rnn(x)[0][:, -1], rnn=nn.LSTM(16, 3, batch_first=True))
 
 
-@pytest.mark.parametrize(("make", "shape"), [(Residual, (2, 8, 8)), (encoder, (3, 16)), (recurrent, (3, 16))])
+def volumes():
+    return nn.Sequential(nn.Conv3d(2, 8, 3), nn.GroupNorm(2, 8), nn.SiLU(), nn.Flatten(), nn.Linear(64, 3))
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"), [(Residual, (2, 8, 8)), (encoder, (3, 16)), (recurrent, (3, 16)), (volumes, (2, 4, 4, 4))]
+)
 def test_a_replayed_meta_gradient_is_the_loops(make, shape):
     net, batch = make().double(), episodes(*shape)
     expected = with_gradients(plain_loss(net, batch, 1, 0.01), net)
