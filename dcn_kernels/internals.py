@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -192,6 +192,13 @@ def is_observed() -> bool:
     """Whether a mode, a transform, a compiler or a hook on saved tensors follows what torch does."""
     modes = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
     return bool(modes or transformed() or torch._C._is_tracing() or saved_tensor_hooks() or torch.is_anomaly_enabled())
+
+
+def release_pool(device: torch.device, pool: Any) -> None:
+    """After a broken capture, torch 2.11 leaves the allocator serving its pool, and so frees no cached memory."""
+    with suppress(RuntimeError):  # there is no such pool left
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)
 
 
 def negated_view(x: Tensor) -> Tensor:

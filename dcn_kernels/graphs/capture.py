@@ -52,6 +52,10 @@ class Captured[Result]:
             arguments[index].copy_(self._inputs[index])
         return map_tensors(Tensor.clone, result)  # a recording writes to the same memory again
 
+    def _drop(self) -> None:
+        """Frees the recording now. It refers to this object, so it would otherwise wait for the garbage collector."""
+        self._calls = None
+
     def _run(self) -> Result:
         versions = [x._version for x in self._inputs]
         torch.clear_autocast_cache()  # a cast made before the step would not be recorded, and so would go stale

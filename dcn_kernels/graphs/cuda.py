@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+
+from dcn_kernels import internals
 
 _WAITS = "called a synchronizing CUDA operation"  # the start of torch's warning
 
@@ -74,10 +77,19 @@ class CudaGraph:
         return result
 
     def _recorded[Result](self, graph: torch.cuda.CUDAGraph, step: Callable[[], Result]) -> Result:
-        capture = torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local")
-        # A broken capture does not restore the stream either.
-        with torch.cuda.device(self._device), torch.cuda.stream(torch.cuda.current_stream()), capture:
-            return step()
+        pool, collects = torch.cuda.graph_pool_handle(), gc.isenabled()
+        capture = torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local")
+        gc.disable()  # to collect another graph would break this capture
+        try:
+            # A broken capture does not restore the stream either.
+            with torch.cuda.device(self._device), torch.cuda.stream(torch.cuda.current_stream()), capture:
+                return step()
+        except RuntimeError:
+            internals.release_pool(self._device, pool)
+            raise
+        finally:
+            if collects:
+                gc.enable()
 
     def replay(self) -> None:
         with torch.cuda.device(self._device):

@@ -251,6 +251,7 @@ class _Runner:
         for module in self.modules.values():
             if isinstance(module, nn.RNNBase):
                 yield from (((vars(module), key), vars(module)[key]) for key in internals.RNN_CACHES)
+                yield (vars(module), "flatten_parameters"), lambda: None  # for cuDNN, which does not run
 
     def _drop_caches(self) -> None:
         """A module may cache something of its weights in evaluation, and forget it in its own `train`."""

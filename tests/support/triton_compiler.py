@@ -20,7 +20,6 @@ from support.devices import tf32
 from support.ops import three_orders
 from support.triton_cases import IMAGES, MODELS, backend_modules
 
-
 _TABLES = {"_convolve": ["task_conv2d", "conv_relu_pool"], "_filter_grads": ["filter_grads", "conv_relu_pool"]}
 """Those of the kernels whose tiles are not under their module's name alone."""
 

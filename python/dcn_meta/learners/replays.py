@@ -53,6 +53,8 @@ class _Kind:
 
     def back_off(self) -> None:
         """Drops the recording. Unless it has paid for itself, the next attempt comes much later."""
+        if self.captured:
+            self.captured._drop()
         self.patience = PATIENCE if self.replays >= _WORTHWHILE else 8 * self.patience
         self.trace, self.captured, self.plain_calls, self.rehearsals, self.replays = None, None, 0, 0, 0
         self.stock, self.may_be_stock = None, True
@@ -77,7 +79,7 @@ class Replays:
         with exclusive:
             kind = self._kinds[key] = self._kinds.pop(key) if key in self._kinds else _Kind()
             if len(self._kinds) > _MOST_KINDS:
-                del self._kinds[next(iter(self._kinds))]
+                self._kinds.pop(next(iter(self._kinds))).back_off()
             if kind.plain_calls < kind.patience:
                 kind.plain_calls += 1
             elif (result := self._replayed(kind, learner, method, batch, inputs)) is not None:

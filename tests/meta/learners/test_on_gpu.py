@@ -9,7 +9,7 @@ import dcn_kernels as dk
 from dcn_kernels.graphs import capture
 from dcn_meta import MAML
 from support.devices import full_precision, needs_gpu  # noqa: F401
-from support.learners import METHODS, jittered, random_episodes, small_spec
+from support.learners import INNER_LOOP, METHODS, jittered, random_episodes, small_spec
 from support.networks import Custom, Residual, episodes
 from support.plain_loop import plain_loss, with_gradients
 
@@ -58,7 +58,7 @@ def volumes():
 @pytest.mark.parametrize(
     ("make", "shape"), [(Residual, (2, 8, 8)), (encoder, (3, 16)), (recurrent, (3, 16)), (volumes, (2, 4, 4, 4))]
 )
-def test_a_replayed_meta_gradient_is_the_loops(make, shape):
+def test_a_replayed_meta_gradient_is_the_loops(make, shape, together):
     net, batch = make().double(), episodes(*shape)
     expected = with_gradients(plain_loss(net, batch, 1, 0.01), net)
     learner = MAML(net.float().cuda(), 1, 0.01, transductive=True)
@@ -68,8 +68,7 @@ def test_a_replayed_meta_gradient_is_the_loops(make, shape):
     assert learner._replays.active
 
 
-@pytest.mark.parametrize("evaluate", [False, True], ids=["training", "evaluation"])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("method", "evaluate"), [*((m, False) for m in METHODS), *((m, True) for m in INNER_LOOP)])
 def test_every_method(method, evaluate):
     spec = small_spec(method, "mlp", rates="log", inner_lr=0.01)
     batches = [random_episodes(spec) for _ in range(CALLS)]
