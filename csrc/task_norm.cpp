@@ -281,7 +281,11 @@ class TaskNorm {
 template <class S, bool kDual, Activation kActivation>
 void run_tasks(const Call& call, const Team& all) {
   TaskNorm<S, kDual, kActivation> norm(call);
-  all.for_tasks(call.inputs[0].size[0], [&](Int t, const Team& team) { norm.run(t, team); });
+  // Teams take the tasks that would leave threads waiting. A replay gives threads their own only if they divide better.
+  const Int tasks = call.inputs[0].size[0];
+  const Int shared = tasks > all.size && ceil_div(tasks, all.size) * all.size > 1.15 * tasks ? tasks % all.size : 0;
+  all.for_tasks(tasks - shared, [&](Int t, const Team& team) { norm.run(t, team); });
+  if (shared) all.for_tasks(shared, [&](Int t, const Team& team) { norm.run(tasks - shared + t, team); });
 }
 
 template <class S, bool kDual>

@@ -90,6 +90,7 @@ class Watch(TorchDispatchMode):
         self.optimizers: set[Optimizer] = set()
         self._own = {0}
         self._constant: set[int] = set()  # the memory whose values are the same in every call
+        self._numbers: dict[int, Tensor] = {}  # Python's, which `vmap` makes CPU tensors; a launch takes them by value
         self._random_state = self._generator_states()
 
     @property
@@ -177,6 +178,11 @@ class Watch(TorchDispatchMode):
         """None if an operator only fills dense tensors, in a way that their values cannot redirect."""
         if any(x.layout != torch.strided or x._is_zerotensor() for x in inputs + outputs):
             return f"{func} has a tensor that is not dense"
+        if func is aten._to_copy.default and not inputs and result.device != self.device:
+            self._numbers[id(result)] = result
+            return None
+        if torch.Tag.pointwise in func.tags:
+            inputs = [x for x in inputs if id(x) not in self._numbers]
         if other := next((x.device for x in inputs + outputs if x.device != self.device), None):
             return f"{func} has a tensor on {other}"  # a graph would freeze its value, or could not copy it
         if func is aten.lift_fresh.default:  # memory that cannot be resized is an array's, which Python may change

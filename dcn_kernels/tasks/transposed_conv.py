@@ -46,8 +46,8 @@ def _by_phases(
     )
     missing = 0, columns * across - weight.shape[4], 0, rows * down - weight.shape[3]
     filters = (fn.pad(weight, missing) if any(missing) else weight).unflatten(4, (-1, across)).unflatten(3, (-1, down))
-    filters = filters.flip(3, 5) if rows * columns > 1 else filters
     filters = filters.permute(0, 3, 5, 4, 6, 2, 1).flatten(3, 5)  # [T, rows, columns, phases * O, C]
+    filters = filters.flip(1, 2) if rows * columns > 1 else filters
     bias = None if bias is None else bias[:, None].expand(-1, down * across, -1).flatten(1)
     phases = task_conv2d(x, filters.permute(0, 3, 4, 1, 2), bias, padding=(rows - 1, columns - 1))
     pixels = phases.movedim(2, 4).unflatten(4, (down, across, -1)).transpose(3, 4).flatten(4, 5).flatten(2, 3)

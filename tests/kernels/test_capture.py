@@ -294,6 +294,7 @@ def scheduled(x):
     ("step", "obstacle"),
     [
         (lambda x: x.sin() * 2, None),
+        (lambda x: torch.vmap(lambda row: 0.5 * row.sum())(x), None),
         (scheduled, "has a tensor on cpu"),
         (lambda x: x.sum().cpu(), "has a tensor on cpu"),
         (lambda x: torch.ops.aten.index(x, [None, torch.arange(2)]), "has a tensor on cpu"),

@@ -136,6 +136,20 @@ def test_tasks_that_do_not_divide_among_the_threads():
     assert_replays(step, lambda: (torch.randn(7, 5, 32, 14, 14), torch.randn(7, 32, 32, 3, 3)), count=2)
 
 
+@pytest.mark.parametrize("tasks", [3, 5, 7])
+def test_norms_of_tasks_that_do_not_divide_among_the_threads(tasks):
+    def step(x, weight):
+        y = dk.task_norm(x := x.detach().requires_grad_(), weight, weight, activation="silu", group=4)[0]
+        return y, *torch.autograd.grad(y, x, x.detach())
+
+    inputs = torch.randn(tasks, 1, 24, 30, 30), torch.randn(tasks, 24)
+    assert_replays(step, lambda: tuple(map(torch.randn_like, inputs)), count=2)
+    with dk.use_backend("reference"):
+        expected = step(*inputs)
+    with threads(2):
+        torch.testing.assert_close(step(*inputs), expected, rtol=1e-4, atol=1e-4)
+
+
 def test_a_tensor_that_the_step_keeps_follows_the_replays():
     kept = {}
 

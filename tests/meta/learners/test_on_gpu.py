@@ -101,6 +101,18 @@ def test_a_replay_is_never_stale(change):
     assert assert_as_without_replays(lambda: MAML(body(), 2, 0.1), batches, between)[CALLS - 1]
 
 
+def test_a_number_in_the_loss_may_change():
+    scale = {}
+
+    def make():
+        return MAML(body(), 2, 0.1, loss=lambda output, y: scale["now"] * fn.cross_entropy(output, y))
+
+    def between(learner, index):
+        scale["now"] = 0.5 if index < CALLS else 2.0
+
+    assert assert_as_without_replays(make, [episodes(4) for _ in range(CALLS + 3)], between)[CALLS - 1]
+
+
 def solves(m, x):
     return m.body(torch.linalg.solve(torch.eye(len(x), device=x.device) + x @ x.T, x))
 
