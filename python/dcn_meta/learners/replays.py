@@ -158,11 +158,11 @@ def _as_step(
         if is_older:
             raise _Outsider
         others = list(map(weakref.ref, leaves - set(aliases.values())))
-        grads, value = list(torch.autograd.grad(result, list(aliases.values()), allow_unused=True)), result.detach()
+        grads, value = torch.autograd.grad(result, list(aliases.values()), allow_unused=True), result.detach()
         del result, leaves  # with them goes any leaf that the network made, to take derivatives by its input
         if any(other() is not None for other in others):
             raise _Outsider
-        return value, grads
+        return value, list(grads)
 
     return step
 
