@@ -20,9 +20,6 @@ from support.devices import tf32
 from support.ops import three_orders
 from support.triton_cases import IMAGES, MODELS, backend_modules
 
-_TABLES = {"_convolve": ["task_conv2d", "conv_relu_pool"], "_filter_grads": ["filter_grads", "conv_relu_pool"]}
-"""Those of the kernels whose tiles are not under their module's name alone."""
-
 
 class Launch(NamedTuple):
     name: str
@@ -62,7 +59,7 @@ def record(action, capability=None):
     """The launches of `action()` on CPU tensors, none of which runs. They are compiled if given a capability."""
     from triton import JITFunction
 
-    from dcn_kernels.backends.triton import grids, schedule
+    from dcn_kernels.backends.triton import schedule
 
     launches, real_run, real_launch, _driver().capability = [], JITFunction.run, schedule.launch, capability
 
@@ -77,8 +74,7 @@ def record(action, capability=None):
             built = binary.metadata.shared, binary.asm["ptx"], binary.asm["cubin"]
         launches[-1] = Launch(kernel.__name__, launches[-1].passes, *built)
 
-    hopper = mock.patch.object(grids, "is_hopper", return_value=capability == 90)
-    with triton_without_a_gpu(run), mock.patch.object(schedule, "launch", launch), hopper:
+    with triton_without_a_gpu(run), mock.patch.object(schedule, "launch", launch):
         action()
     return launches
 
@@ -137,8 +133,7 @@ def never_launched():
         for name, kernel in vars(module).items():
             if isinstance(kernel, Kernel) and kernel.module == module.__name__:
                 used = [each[2] for each in passes if each[:2] == (op, name)]
-                listed = [tile for table in _TABLES.get(name, [op]) for tile in TILES[table]]
-                tiles = [{key: tile[key] for key in tile.keys() & kernel.constants} for tile in listed]
+                tiles = [{key: tile[key] for key in tile.keys() & kernel.constants} for tile in TILES[op]]
                 missing += [(name, tile) for tile in tiles if not any(tile.items() <= k.items() for k in used)]
     return missing
 

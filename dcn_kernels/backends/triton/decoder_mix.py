@@ -163,7 +163,7 @@ def passes(call: Call) -> Iterator[Pass]:
         t_hidden=t_hidden, t_weight=t_weight, t_bias=t_bias, t_choice=t_choice,
         grad=call.grad, lambd=float(call.options["lambd"]), positions=positions,
         SIZES=Sizes(matrices, groups, heads, width),
-        DUAL=call.order == DOUBLE_BACKWARD, PRECISION=precision(call.op, hidden), **tile,
+        DUAL=call.order == DOUBLE_BACKWARD, PRECISION=precision(hidden), **tile,
     )  # fmt: skip
 
     if call.output is not None or d_hidden is not None or d_choice is not None:

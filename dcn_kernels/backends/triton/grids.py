@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dcn_kernels.backends.triton.tiles import PROGRAMS_PER_MULTIPROCESSOR, SPLIT_PRODUCTS
+from dcn_kernels.backends.triton.tiles import PROGRAMS_PER_MULTIPROCESSOR
 
 MAX_AXIS = 2**30  # leaves a 32-bit index room for the last block and for a loop's last step
 
@@ -18,20 +18,11 @@ _H100_MULTIPROCESSORS = 132
 
 
 @functools.cache
-def multiprocessors(device: torch.device) -> int:
-    """The interpreter plans as for an H100."""
-    is_gpu = device.type == "cuda"
-    return torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else _H100_MULTIPROCESSORS
-
-
 def full_gpu(device: torch.device) -> int:
-    """How many programs fill `device`."""
-    return PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(device)
-
-
-@functools.cache
-def is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    """How many programs fill `device`. The interpreter plans as for an H100."""
+    is_gpu = device.type == "cuda"
+    count = torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else _H100_MULTIPROCESSORS
+    return PROGRAMS_PER_MULTIPROCESSOR * count
 
 
 def check_axis(size: int) -> int:
@@ -50,14 +41,10 @@ def count_splits(device: torch.device, programs: int, steps: int, least: int = 4
     return max(1, min(full_gpu(device) // programs, steps // least))
 
 
-def precision(op: str, x: Tensor, convolution: bool = False) -> str:
+def precision(x: Tensor, convolution: bool = False) -> str:
     """How to multiply matrices like `x`: with TF32 only where torch's own matrix product or convolution may."""
     settings: Any = torch.backends.cudnn.conv if convolution else torch.backends.cuda.matmul  # type: ignore[attr-defined]
-    if x.dtype != torch.float32:
-        return "ieee"
-    if settings.fp32_precision == "tf32":
-        return "tf32"
-    return "tf32x3" if op in SPLIT_PRODUCTS and is_hopper(x.device) else "ieee"
+    return "tf32" if x.dtype == torch.float32 and settings.fp32_precision == "tf32" else "ieee"
 
 
 def workspace(like: Tensor, *shape: int) -> Tensor:

@@ -101,8 +101,7 @@ def passes(call: Call) -> Iterator[Pass]:
     steps = -(-rows // tile["BLOCK_ROWS"])
     input_blocks, output_blocks = blocks(width, tile["BLOCK"]), blocks(matrices * outputs, tile["BLOCK"])
     sizes = Sizes(groups, width, matrices, outputs)
-    multiply = precision(call.op, x)
-    common = dict[str, Any](rows=rows, task_rows=positions * groups, SIZES=sizes, PRECISION=multiply, **tile)
+    common = dict[str, Any](rows=rows, task_rows=positions * groups, SIZES=sizes, PRECISION=precision(x), **tile)
     dx, d_weight = call.input_grads or (None, None)
     varied_x, varied_weight = call.tangents or call.inputs
 

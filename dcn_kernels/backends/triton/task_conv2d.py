@@ -6,12 +6,11 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from dcn_kernels.backends.call import FORWARD, NO_POOL, Call
 from dcn_kernels.backends.triton import pooling
 from dcn_kernels.backends.triton.blocks import dot, fetch, load, peel, span, store, wide
-from dcn_kernels.backends.triton.grids import blocks, count_splits, multiprocessors, precision
+from dcn_kernels.backends.triton.grids import blocks, count_splits, precision
 from dcn_kernels.backends.triton.parts import Parts
 from dcn_kernels.backends.triton.passes import Pass, kernel
 from dcn_kernels.backends.triton.pooling import (
@@ -23,7 +22,7 @@ from dcn_kernels.backends.triton.pooling import (
     slot_place,
     weigh,
 )
-from dcn_kernels.backends.triton.tiles import Tile, fit, spread
+from dcn_kernels.backends.triton.tiles import fit
 from dcn_kernels.backends.triton.windows import Geometry, patches
 
 
@@ -122,28 +121,22 @@ def _filter_grads(
     store(d_bias, part, out, (out < TARGETS) & (entry_block == 0), summed)
 
 
-def _tile(table: str, x: Tensor, slots: int, targets: int, entries: int) -> Tile:
-    if table == "task_conv2d":
-        return spread(table, multiprocessors(x.device) / len(x), BLOCK_PIXELS=slots, BLOCK_O=targets)
-    return fit(table, BLOCK_O=targets, BLOCK_K=entries)
-
-
 def passes(call: Call, relu: bool = False, pool: int = NO_POOL) -> Iterator[Pass]:
     x, weight, bias = call.inputs
     assert x is not None
     assert weight is not None
     geometry = Geometry.of(x, call.options)
-    multiply = precision(call.op, x, convolution=not geometry.pointwise)  # as for what the reference calls
+    multiply = precision(x, convolution=not geometry.pointwise)  # torch's setting for what the reference calls
     window, samples, before, after = geometry.flattened() if pool == NO_POOL else geometry
     tasks, outputs, channels = len(x), weight.shape[3], weight.shape[4]
     dx, d_weight, d_bias = call.input_grads or (None,) * 3
     t_x, t_weight, t_bias = call.tangents or (None,) * 3
     varied_x, varied_weight, _ = call.tangents or call.inputs
 
-    def plan(table: str, sources: int, targets: int, source_size: Any, target_size: Any) -> tuple[int, dict[str, Any]]:
+    def plan(sources: int, targets: int, source_size: Any, target_size: Any) -> tuple[int, dict[str, Any]]:
         """The number of blocks of target channels in all tasks, and the arguments that give the sizes."""
         slots = count_slots(samples, target_size, pool)
-        tile = _tile("conv_relu_pool" if relu else table, x, slots, targets, geometry.taps * sources)
+        tile = fit("task_conv2d", BLOCK_PIXELS=slots, BLOCK_O=targets, BLOCK_K=geometry.taps * sources)
         return tasks * blocks(targets, tile["BLOCK_O"]), dict(
             steps=blocks(slots, tile["BLOCK_PIXELS"]), samples=samples,
             source_size=source_size, target_size=target_size, SOURCES=sources, TARGETS=targets,
@@ -151,19 +144,18 @@ def passes(call: Call, relu: bool = False, pool: int = NO_POOL) -> Iterator[Pass
         )  # fmt: skip
 
     if dx is not None:
-        programs, sizes = plan("task_conv2d", outputs, channels, after, before)
+        programs, sizes = plan(outputs, channels, after, before)
         yield _convolve(
             programs * sizes["steps"], x=call.grad, weight=varied_weight, bias=None,
             t_x=None, t_weight=None, t_bias=None, result=dx, DUAL=False, TRANSPOSED=True, **sizes,
         )  # fmt: skip
+    programs, sizes = plan(channels, outputs, before, after)
     if call.output is not None:
-        programs, sizes = plan("task_conv2d", channels, outputs, before, after)
         yield _convolve(
             programs * sizes["steps"], x=x, weight=weight, bias=bias, t_x=t_x, t_weight=t_weight, t_bias=t_bias,
             result=call.output, DUAL=call.order != FORWARD, TRANSPOSED=False, **sizes,
         )  # fmt: skip
     if d_weight is not None or d_bias is not None:
-        programs, sizes = plan("filter_grads", channels, outputs, before, after)
         programs *= 1 if d_weight is None else blocks(geometry.taps * channels, sizes["BLOCK_K"])
         splits = count_splits(x.device, programs, sizes["steps"])
         of_weight, of_bias = Parts(d_weight, splits), Parts(d_bias, splits)

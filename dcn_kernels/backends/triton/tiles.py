@@ -4,8 +4,6 @@ A launch takes the first of its op's tiles that covers its sizes. A tile may als
 `num_stages` and `maxnreg`. Without the last, the assembler may spill a few registers to fit in one more program.
 """
 
-import math
-
 Tile = dict[str, int]
 
 TILES: dict[str, tuple[Tile, ...]] = {
@@ -18,18 +16,10 @@ TILES: dict[str, tuple[Tile, ...]] = {
         {"BLOCK_F": 8, "BLOCK_PIXELS": 8, "BLOCK_C": 32, "num_warps": 8},
         {"BLOCK_F": 16, "BLOCK_PIXELS": 8, "BLOCK_C": 32, "num_warps": 8},
     ),
-    "conv_relu_pool": (
-        {"BLOCK_PIXELS": 64, "BLOCK_O": 64, "BLOCK_K": 16},
-        {"BLOCK_PIXELS": 64, "BLOCK_O": 64, "BLOCK_K": 32},
-    ),
     "decoder_mix": (
         {"BLOCK_M": 16, "BLOCK_G": 32, "STEP_G": 32, "BLOCK_I": 16},
         {"BLOCK_M": 64, "BLOCK_G": 64, "STEP_G": 32, "BLOCK_I": 16, "num_warps": 8, "num_stages": 1, "maxnreg": 255},
         {"BLOCK_M": 64, "BLOCK_G": 64, "STEP_G": 32, "BLOCK_I": 32, "num_warps": 8, "num_stages": 2},
-    ),
-    "filter_grads": (
-        {"BLOCK_PIXELS": 32, "BLOCK_O": 32, "BLOCK_K": 32},
-        {"BLOCK_PIXELS": 32, "BLOCK_O": 64, "BLOCK_K": 64},
     ),
     "firing_strengths": ({"BLOCK_HEADS": 16},),
     "grouped_linear": ({"BLOCK_ROWS": 64, "BLOCK": 32, "num_warps": 8, "maxnreg": 255},),
@@ -38,6 +28,7 @@ TILES: dict[str, tuple[Tile, ...]] = {
     "task_conv2d": (
         {"BLOCK_PIXELS": 16, "BLOCK_O": 64, "BLOCK_K": 32, "maxnreg": 255},
         {"BLOCK_PIXELS": 64, "BLOCK_O": 16, "BLOCK_K": 32},
+        {"BLOCK_PIXELS": 64, "BLOCK_O": 64, "BLOCK_K": 16},
         {"BLOCK_PIXELS": 64, "BLOCK_O": 64, "BLOCK_K": 32},
     ),
     "task_layer_norm": ({"BLOCK_ROWS": 8, "BLOCK_D": 128},),
@@ -48,9 +39,6 @@ TILES: dict[str, tuple[Tile, ...]] = {
     ),
     "tile_norm": ({"BLOCK": 256},),
 }
-
-SPLIT_PRODUCTS = ("attention", "task_conv2d")
-"""The ops that on Hopper make a float32 product from three TF32 ones, which is faster and about as accurate."""
 
 PROGRAMS_PER_MULTIPROCESSOR = 4
 """A long sum is shared among programs until the GPU has this many."""
@@ -66,11 +54,3 @@ def fit(op: str, **sizes: int) -> Tile:
     """The first tile of `op` that covers `sizes` as far as any does."""
     needs = {name: min(size, max(tile[name] for tile in TILES[op])) for name, size in sizes.items()}
     return next(tile for tile in TILES[op] if all(tile[name] >= need for name, need in needs.items()))
-
-
-def spread(op: str, programs: float, **sizes: int) -> Tile:
-    """As `fit`, but a smaller tile if it takes that to cut `sizes` into as many as `programs` blocks."""
-    largest = fit(op, **sizes)
-    tiles = [tile for tile in TILES[op] if all(tile[name] <= largest[name] for name in sizes)]
-    counts = [math.prod(-(-size // tile[name]) for name, size in sizes.items()) for tile in tiles]
-    return tiles[counts.index(min((count for count in counts if count >= programs), default=max(counts)))]

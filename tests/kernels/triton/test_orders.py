@@ -67,13 +67,12 @@ def test_several_blocks_on_every_axis(name):
         compare(LARGER_THAN_A_TILE[name]())
 
 
-@pytest.mark.parametrize("table", ["decoder_mix", "capsule_route", "task_conv2d", "filter_grads", "task_norm"])
-def test_every_tile(table):
+@pytest.mark.parametrize("name", ["decoder_mix", "capsule_route", "task_conv2d", "task_norm"])
+def test_every_tile(name):
     torch.manual_seed(0)
-    name = "task_conv2d" if table == "filter_grads" else table
     case = route_case((1, 3, 5, 3, 2), 2, 1) if name == "capsule_route" else make_case(name, 0, SMALL)
-    for tile in TILES[table]:
-        with mock.patch.dict(TILES, {table: (tile,)}):
+    for tile in TILES[name]:
+        with mock.patch.dict(TILES, {name: (tile,)}):
             compare(case)
 
 
