@@ -1,6 +1,9 @@
 import contextlib
 import copy
+import gc
+import warnings
 from argparse import Namespace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +12,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import dcn_kernels as dk
-from dcn_kernels.graphs import capture, replay, watch
+from dcn_kernels.graphs import capture, cuda, replay, watch
 from dcn_meta import MAML
 from dcn_meta.models import LearnerSpec, build_learner
 
@@ -373,3 +376,36 @@ def test_a_method_follows_what_it_reads_and_nothing_else(change, monkeypatch):
             monkeypatch.setitem(globals(), "grad", 1)  # named like an attribute that it uses
     torch.testing.assert_close(step(x), trainer.step(x))
     assert step.active == (change == "counters")
+
+
+@pytest.fixture
+def cuda_graph(monkeypatch):
+    """Torch's CUDA module is a mock, so this tests only what `CudaGraph` asks of it."""
+    monkeypatch.setattr(torch, "cuda", mock.MagicMock(**{"get_sync_debug_mode.return_value": 0}))
+    monkeypatch.setattr(cuda, "_side_stream", torch.cuda.Stream)
+    monkeypatch.setattr(cuda.internals, "release_pool", mock.Mock())
+    return cuda.CudaGraph(torch.device("cpu"))
+
+
+def test_a_step_that_waited_for_the_gpu_is_not_captured(cuda_graph):
+    def step():
+        warnings.warn("called a synchronizing CUDA operation (Triggered internally)", stacklevel=1)
+        warnings.warn("the user's own", stacklevel=1)
+
+    with pytest.warns(UserWarning, match="the user's own") as warned:
+        cuda_graph.warm_up(step)
+    assert len(warned) == 1
+    assert torch.cuda.set_sync_debug_mode.call_args_list == [mock.call("warn"), mock.call(0)]
+    with pytest.raises(RuntimeError, match="waits for the GPU"):
+        cuda_graph.capture(step)
+    cuda_graph.warm_up(lambda: None)
+    assert cuda_graph.capture(gc.isenabled) is False
+    assert gc.isenabled()
+
+
+def test_a_broken_capture_is_cleared_up(cuda_graph):
+    with pytest.raises(RuntimeError, match="invalidated"):
+        cuda_graph.capture(mock.Mock(side_effect=RuntimeError("invalidated")))
+    cuda.internals.release_pool.assert_called_once()
+    assert torch.cuda.graph.call_count == 2
+    assert gc.isenabled()

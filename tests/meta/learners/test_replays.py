@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import gc
 import random
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -346,6 +348,26 @@ def test_two_replays_can_share_a_backward_pass_and_be_differentiated_twice():
         again = torch.autograd.grad(total, list(learner.parameters()), create_graph=True)
         results.append((first, with_gradients(sum(grad.square().sum() for grad in again), learner)))
     assert_close(*results)
+
+
+def test_a_dropped_recording_is_freed_at_once():
+    learner, batch = warmed_up()
+    (recording,) = (weakref.ref(kind.captured) for kind in learner._replays._kinds.values())
+    learner.net[0].requires_grad_(False)
+    gc.disable()
+    try:
+        learner.meta_loss(*batch)
+        assert recording() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_training_through_the_aliases_that_a_gpu_needs(method, monkeypatch):
+    monkeypatch.setattr(replays, "_alias", lambda parameter: nn.Parameter(parameter.detach()))
+    spec = small_spec(method, "mlp", rates="log", inner_lr=0.01)
+    batches = [random_episodes(spec) for _ in range(CALLS)]
+    assert assert_as_without_replays(monkeypatch, lambda: jittered(spec), batches)[-1]
 
 
 def test_bad_labels_get_their_message_and_a_copy_starts_afresh():
