@@ -25,7 +25,7 @@ from bench.case import CALLS_TO_REPLAY, WrongAnswer, full_precision
 from bench.report import units
 
 JAX_WORKLOADS = ("mlp", "conv4", "resnet12", "siren", "transformer", "transformer-long")
-_RIVALS = {"task loop": "A loop over tasks", "torch.func": "torch.func", "graph": "torch.func, graphed", "jax": "JAX"}
+_RIVALS = {"task loop": "A loop over tasks", "torch.func": "torch.func", "jax": "JAX", "graph": "torch.func, graphed"}
 _TOLERANCE = 0.2  # in float32, ReLU and max-pool kinks alone move a ResNet's meta-gradient by a tenth
 _TURNS = 7
 _FAR_BEHIND = 2.0  # a rival this many times slower than another has only two turns
