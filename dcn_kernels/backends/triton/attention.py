@@ -246,9 +246,7 @@ def passes(call: Call) -> Iterator[Pass]:
     scale, causal = call.options["scale"], call.options["causal"]
     tile = fit("attention", BLOCK_E=max(width, value_width))
     by_head, by_query = (False, False) if mask is None else (bool(size > 1) for size in mask.shape[1:3])
-    heads = Heads(
-        queries, keys, width, value_width, bool(causal), by_head, by_query, tl.constexpr(precision(query))
-    )
+    heads = Heads(queries, keys, width, value_width, bool(causal), by_head, by_query, tl.constexpr(precision(query)))
     arguments = dict[str, Any](
         query=query, key=key, value=value, mask=mask, output=call.output, log_sums=call.saved,
         rows=rows, columns=columns, scale=float(scale), HEADS=heads, **tile,

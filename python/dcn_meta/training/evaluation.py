@@ -9,16 +9,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dcn_kernels.graphs.capture import Captured
 from dcn_meta.data import Source
 from dcn_meta.learners.base import Learner
-from dcn_meta.training.merged import is_stock
 from dcn_meta.training.world import World, split_evenly
 
 _BATCH_VALUES = 2**17  # what a CPU keeps in cache
 _DEVICE_BATCH_VALUES = 2**20  # on a GPU, a small batch costs its launches whatever its size
 _BATCH_TASKS = 500
-_LEAST_TO_CAPTURE = 8  # batches; the first few only prepare the graph
 
 
 @dataclass(frozen=True)
@@ -83,17 +80,13 @@ def answers(learner: Learner, source: Source, episodes: range, tasks: int | None
     values = source.ways * (source.shots + source.queries) * math.prod(source.input_shape)
     is_cpu = source.device.type == "cpu"
     tasks = tasks or max(1, min(_BATCH_TASKS, (_BATCH_VALUES if is_cpu else _DEVICE_BATCH_VALUES) // values))
-    # On a CPU a learner replays its own calls. A graph would leave out whatever else a user's code does.
-    captures = not is_cpu and len(episodes) >= _LEAST_TO_CAPTURE * tasks and getattr(learner, "replay", True)
-    answer = Captured(learner, is_ours=True) if captures and is_stock(learner) else learner
     modes = {module: module.training for module in learner.modules()}
     learner.eval()
     try:
         for start in episodes[::tasks]:
             batch = source.batch(start, min(tasks, episodes.stop - start))
-            call = answer if start > episodes.start else learner  # the first compiles kernels, so it is not watched
             with torch.no_grad():
-                output = call(batch.support_x, batch.support_y, batch.query_x)
+                output = learner(batch.support_x, batch.support_y, batch.query_x)
             yield output, batch.query_y
     finally:
         for module, training in modes.items():

@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 import dcn_meta
-from dcn_kernels.graphs.capture import Captured
 from dcn_meta.data import ClassArrays, Sinusoid, Synthetic
 from dcn_meta.training import evaluation
 from dcn_meta.training.ensemble import choose_members
@@ -91,11 +90,11 @@ def test_apples_gpu_can_be_chosen_and_is_never_asked_for_float64(monkeypatch):
     assert pick_device("mps").type == "mps"
 
 
-def test_off_the_cpu_evaluation_takes_large_batches_and_is_captured(monkeypatch):
-    """The source only says that it is on a GPU, so what captures is the CPU's recording."""
+def test_off_the_cpu_evaluation_takes_large_batches_and_is_replayed():
+    """The source only says that it is on a GPU, so what replays is the CPU's recording."""
     images = torch.randint(256, (10, 1, 28, 28), dtype=torch.uint8)
     data = ClassArrays(images, torch.arange(5).repeat(2), {"train": (), "val": (), "test": range(5)})
-    source, made = data.episodes("test", queries=1), []
+    source = data.episodes("test", queries=1)
     learner = dcn_meta.MAML(nn.Sequential(nn.AvgPool2d(7), nn.Flatten(), nn.Linear(16, 5)))
 
     class Elsewhere:
@@ -104,9 +103,8 @@ def test_off_the_cpu_evaluation_takes_large_batches_and_is_captured(monkeypatch)
         def __getattr__(self, name):
             return getattr(source, name)
 
-    monkeypatch.setattr(evaluation, "Captured", lambda *a, **k: made.append(Captured(*a, **k)) or made[-1])
     outputs = [output for output, _ in evaluation.answers(learner, Elsewhere(), range(8 * 133), None)]
     assert [len(output) for output in outputs] == [133] * 8
-    assert [each.active for each in made] == [True]
+    assert learner._replays.active
     expected = [output for output, _ in evaluation.answers(learner, source, range(8 * 133), 4 * 133)]
     torch.testing.assert_close(torch.cat(outputs), torch.cat(expected))
