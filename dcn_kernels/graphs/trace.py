@@ -19,6 +19,7 @@ _CONSTANTS = (*trees.CONSTANTS, type(...), torch.memory_format, torch.layout)
 _HOST_READS = {getattr(Tensor, name) for name in ("item", "tolist", "numpy", "__array__", "__dlpack__", "__repr__")}
 _HOST_READS |= {getattr(Tensor, f"__{name}__") for name in ("bool", "int", "float", "index", "format")}
 _HOST_READS |= {Tensor.grad.__get__}  # type: ignore[union-attr]
+_ADDRESSES = {Tensor.data_ptr, Tensor.untyped_storage}  # a kernel from elsewhere would be given an earlier call's
 
 
 class Untraceable(Exception):
@@ -48,7 +49,7 @@ class Trace(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_constant = self._constants.issuperset(map(id, internals.tensors_in((args, *kwargs.values()))))
-        if func in _HOST_READS and not is_constant:
+        if func in _ADDRESSES or (func in _HOST_READS and not is_constant):
             raise Untraceable(func)
         if not torch.is_grad_enabled():  # as in a custom Function, whose backward goes unseen
             raise Untraceable(func)

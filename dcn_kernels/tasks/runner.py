@@ -136,9 +136,7 @@ class _Runner:
                     return self._together(arguments, self.tasks, fuse, attributes)
                 return self._by_shape(arguments, fuse, attributes)
             except Exception as error:  # if it is the network's own fault, the loop raises it again
-                error.__traceback__ = (
-                    None  # the router holds it, and that cycle would keep every caller's tensors alive
-                )
+                error.__traceback__ = None  # through the router it is a cycle, which keeps callers' tensors alive
                 attributes.restore()
                 self.ledger.batches.clear()
                 if not fuse or isinstance(error, Unbatchable):

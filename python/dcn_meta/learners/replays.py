@@ -95,6 +95,7 @@ class Replays:
         circumstances = Circumstances(learner, device, may_draw=not is_stock)
         parameters = [each for each in circumstances.parameters if each.requires_grad] if tracked else []
         is_possible = (kind.captured or learner._can_replay(batch)) and can_finish_early(parameters, device)
+        is_possible = is_possible and all(each.is_cpu or type(each) is nn.Parameter for each in parameters)  # `_alias`
         trace = kind.trace if is_possible and is_stock else None
         if is_possible and not is_stock and (parameters or not tracked):
             # Two real rehearsals must agree first: what a trace cannot see differs between them.
@@ -169,7 +170,7 @@ def _as_step(
 
 def _alias(parameter: nn.Parameter) -> nn.Parameter:
     """On a GPU, a new leaf on the same memory. An earlier loss ties the parameter's gradient to the caller's stream."""
-    if not parameter.is_cuda or type(parameter) is not nn.Parameter:
+    if not parameter.is_cuda:
         return parameter
     alias = nn.Parameter(parameter.detach())
     vars(alias).update(vars(parameter))

@@ -301,6 +301,10 @@ def test_reading_a_constant_on_the_host_is_replayed_and_never_stale(monkeypatch)
     assert assert_as_without_replays(monkeypatch, make, [episodes(4) for _ in range(CALLS + 2)], between)[CALLS - 1]
 
 
+def takes_an_address(m, x):
+    return m.layer(x) * bool(x.data_ptr())
+
+
 def stores(m, x):
     m.output = m.layer(x)
     return m.output
@@ -319,6 +323,7 @@ def stores(m, x):
         lambda m, x: m.layer(x) * (1 + bool(torch.rand(()) < 0.5)),
         lambda m, x: m.layer(x) * (1 + bool(torch.zeros(4).double().add_(x[0]).sum() > 0)),
         reads_a_constant_that_it_overwrote,
+        takes_an_address,
         stores,
     ],
 )
