@@ -40,7 +40,7 @@ OP = Op(
     _shape,
     examples=[
         ([(2, 3, 6, 6, 36), (2, 36), (2, 36)], (3, 1e-5, code, MAX_POOL, 0.1, group))
-        for code, group in ((RELU, 1), (SILU, 3))
+        for code, group in ((RELU, 1), (LEAKY_RELU, 1), (SILU, 3))
     ],
     couples=_couples,
     saved_shape=_saved_shape,
