@@ -34,6 +34,7 @@ FLAGS = [
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     FLAGS.append("-DDCN_X86")
+    INSTRUCTION_SETS["baseline"] = ["-O2"]  # few processors lack AVX2, so this one is built for a quick install
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mbmi", "-mbmi2"]
     INSTRUCTION_SETS["avx512"] = [*INSTRUCTION_SETS["avx2"], "-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw"]
 

@@ -24,8 +24,11 @@ def shared():
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
+    """One for all the workers, so that a data set is decoded once."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("DCN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("DCN_CACHE", str(folder / "cache"))
         yield
 
 

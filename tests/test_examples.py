@@ -45,6 +45,7 @@ def tiny_gpt2(words):
     return GPT2LMHeadModel(config)
 
 
+@pytest.mark.slow
 def test_a_meta_learned_field_beats_tuned_fine_tuning(field):
     net, images = field.Siren(3, width=16), smooth_images(8)
     best = field.tuned(net, field.STEPS, field.GRID, lambda learner: field.psnr(learner, images))

@@ -75,6 +75,7 @@ class Wrapped(torch.nn.Module):
         self.forward = function
 
 
+@pytest.mark.slow
 def test_inductor_with_changing_shapes():
     compiled = compile_(block, "inductor", dynamic=True)
     for inputs in (block_inputs(7, 6, 4), block_inputs(4, 8, 9)):

@@ -19,10 +19,8 @@ ONE_EACH = [name for name in CASES if "dcn4" in name]
 ONE_EACH += ["activation gated", "attention causal", "task_layer_norm transformer", "tile_norm resized"]
 QUICK = {
     *((name, "ieee", 80) for name in ONE_EACH),
-    *((name, "bfloat16", 90) for name in ONE_EACH if name.startswith(PRODUCTS)),
-    *((name, "tf32", 90) for name in ("decoder_mix dcn4", "task_conv2d dcn4")),
-    ("decoder_mix one block wide", "tf32", 80),
-    ("decoder_mix dcn4", "float16", 80),
+    ("decoder_mix dcn4", "tf32", 90),
+    ("task_linear dcn4", "bfloat16", 90),
     ("task_norm dcn4", "bfloat16", 90),
 }
 EVERY = [

@@ -90,7 +90,7 @@ def test_the_fewest_and_the_most_states(states):
     compare(case)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=[] if GPU else pytest.mark.slow)])
 @pytest.mark.parametrize("name", MAKERS)
 def test_half_precision_storage(name, dtype):
     generator = torch.Generator().manual_seed(0)

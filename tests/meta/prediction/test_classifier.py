@@ -90,6 +90,7 @@ def test_identical_classes_are_equally_likely():
     assert (probabilities.tolist(), known.tolist()) == ([[0.5, 0.5]], [True])
 
 
+@pytest.mark.slow
 def test_held_out_grocery_classes_are_known_and_cifar_pictures_are_not(shared):
     """The rule's margin was chosen on the training classes of both."""
     pytest.importorskip("timm")
