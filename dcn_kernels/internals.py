@@ -174,6 +174,13 @@ def conv_border(conv: nn.Conv2d) -> tuple[int, ...]:
     return tuple(conv._reversed_padding_repeated_twice)
 
 
+def take_saved(ctx: Any) -> list[Any]:
+    """A Function's saved tensors, in its backward pass. Unless the graph is retained, `ctx` lets go of them."""
+    saved = list(ctx.saved_tensors)
+    ctx.maybe_clear_saved_tensors()
+    return saved
+
+
 def node_number(node: Any) -> int:
     """A thread numbers the autograd nodes that it makes, in order. A leaf's node has the largest number."""
     return node._sequence_nr()

@@ -34,6 +34,7 @@ class Captured[Result]:
         self._inputs: list[Tensor] = []
         self._written: set[int] = set()  # the arguments that the step changes in place
         self._calls: Iterator[Result] | None = None
+        self._count = 0  # calls since the last attempt to record began
 
     def __call__(self, *arguments: Tensor) -> Result:
         if not arguments or not all(isinstance(x, Tensor) and not x.requires_grad for x in arguments):
@@ -48,9 +49,10 @@ class Captured[Result]:
         torch._foreach_copy_(self._inputs, arguments)
         calls, self._calls = self._calls or self._each_call(), None  # an exception ends it, so the next call restarts
         result, self._calls = next(calls), calls
+        self._count += 1
         for index in self._written:
             arguments[index].copy_(self._inputs[index])
-        return map_tensors(Tensor.clone, result)  # a recording writes to the same memory again
+        return result if self.active else map_tensors(Tensor.clone, result)  # a replay may write to the same memory
 
     def _drop(self) -> None:
         """Frees the recording now. It refers to this object, so it would otherwise wait for the garbage collector."""
@@ -71,11 +73,9 @@ class Captured[Result]:
         while True:
             for _ in range(plain_calls):
                 yield self._run()
-            calls = 0
-            for result in self._record_and_repeat():
-                calls += 1
-                yield result
-            plain_calls = 1 if calls > _WORTHWHILE else max(1, 8 * plain_calls)
+            self._count = 0
+            yield from self._record_and_repeat()
+            plain_calls = 1 if self._count > _WORTHWHILE else max(1, 8 * plain_calls)
 
     def _record_and_repeat(self) -> Iterator[Result]:
         """Watches two calls. If they work on the same memory, repeats the step while its surroundings stay the same."""
@@ -109,13 +109,18 @@ class Captured[Result]:
                 return self._give_up(str(error).partition("\n")[0])
         surroundings.step_ended()
         self.obstacle = None
+        replay = (graph or second).replayer(result)
         yield result
-        repeat = (graph or second).replay
-        while surroundings.unchanged():
-            repeat()
+        del result
+
+        def replayed() -> Result:
+            result = replay()
             surroundings.restore_grads()
             self.active = True
-            yield result
+            return result
+
+        while surroundings.unchanged():
+            yield replayed()
 
     def _give_up(self, obstacle: str) -> None:
         self.obstacle = obstacle

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from dcn_kernels import internals
+from dcn_kernels.tasks.trees import map_tensors
 
 _WAITS = "called a synchronizing CUDA operation"  # the start of torch's warning
 
@@ -73,7 +74,7 @@ class CudaGraph:
         except RuntimeError:  # after a broken capture, torch refuses to draw random numbers until another has ended
             self._recorded(torch.cuda.CUDAGraph(), lambda: torch.zeros(1, device=self._device))
             raise
-        self.replay()
+        self._replay()
         return result
 
     def _recorded[Result](self, graph: torch.cuda.CUDAGraph, step: Callable[[], Result]) -> Result:
@@ -91,6 +92,15 @@ class CudaGraph:
             if collects:
                 gc.enable()
 
-    def replay(self) -> None:
+    def replayer[Result](self, result: Result) -> Callable[[], Result]:
+        """A function that repeats the captured step and gives a copy of its `result`."""
+
+        def replay() -> Result:
+            self._replay()
+            return map_tensors(torch.Tensor.clone, result)
+
+        return replay
+
+    def _replay(self) -> None:
         with torch.cuda.device(self._device):
             self._graph.replay()

@@ -22,6 +22,7 @@ from dcn_kernels.graphs.program import Program
 from dcn_kernels.graphs.steps import Buffer, Launch, Operator, Step, View
 from dcn_kernels.graphs.watch import Watch
 from dcn_kernels.internals import tensors_in
+from dcn_kernels.tasks import trees
 
 MAX_BYTES = 1 << 30
 """A replay keeps the memory of its temporaries between calls. A step that needs more at once runs as it is."""
@@ -35,14 +36,13 @@ _PURE = {*_WITH_OUT, aten.mean, aten.mse_loss}
 
 
 class Recording(Watch):
-    """Watches a step on the CPU. With `keep`, it can then `replay` it."""
+    """Watches a step on the CPU. With `keep`, it can then give a `replayer` of it."""
 
     def __init__(self, keep: bool) -> None:
         super().__init__(torch.device("cpu"), MAX_BYTES)
         self._keep = keep
         self._buffers: weakref.WeakKeyDictionary[Any, Buffer] = weakref.WeakKeyDictionary()
         self._steps: list[Step] = []
-        self._program: Program | None = None
 
     def run[Result](self, step: Callable[[], Result]) -> Result:
         listener = fused("cpu").listener
@@ -52,12 +52,31 @@ class Recording(Watch):
         finally:
             listener.hear = previous
 
-    def replay(self) -> None:
-        if self._program is None:  # only now has the step let go of all its temporaries
-            for storage, buffer in self._buffers.items():
-                buffer.storage = storage
-            self._program, self._steps = Program(self._steps), []
-        self._program.run()
+    def replayer[Result](self, result: Result) -> Callable[[], Result]:
+        """A function that repeats the step and gives a copy of its `result`, which is then a temporary as any other."""
+        views, copies = [self._view(x) for x in trees.tensors(result)], list[Tensor]()
+        layout = trees.map_tensors(lambda x: x.new_empty(0), result)
+
+        def copy_out(*sources: Tensor) -> Callable[[], object]:
+            return lambda: copies.extend(map(Tensor.clone, sources))
+
+        def replay() -> Result:
+            try:
+                self._program.run()
+                return trees.with_tensors(layout, copies)
+            finally:
+                copies.clear()
+
+        self._steps.append(Operator(copy_out, tuple(views), [], views, is_pure=False))
+        return replay
+
+    @functools.cached_property
+    def _program(self) -> Program:
+        """Made at the first replay: only then has the step let go of all its temporaries."""
+        for storage, buffer in self._buffers.items():
+            buffer.storage = storage
+        steps, self._steps = self._steps, []
+        return Program(steps)
 
     def _view(self, x: Tensor, is_own: bool = False) -> View:
         storage = x.untyped_storage()

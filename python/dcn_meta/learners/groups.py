@@ -98,5 +98,7 @@ class Finished(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grads = ctx.with_graph() if torch.is_grad_enabled() else ctx.saved_tensors
-        return None, None, None, *(None if each is None else each * grad for each in grads)
+        grads = ctx.with_graph() if torch.is_grad_enabled() else internals.take_saved(ctx)
+        for index, each in enumerate(grads):  # each is freed as its product is made
+            grads[index] = None if each is None else each * grad
+        return None, None, None, *grads
