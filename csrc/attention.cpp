@@ -1,10 +1,14 @@
-// query [B, H, L, E], key [B, G, S, E], value [B, G, S, F], mask [B, H or 1, L or 1, S] -> [B, H, L, F].
+// query [B, H, L, E], key [B, G, S, E], value [B, G, S, F], mask [B, H or 1, L or 1, S], seeds [B, 4]
+// -> [B, H, L, F].
 //
 // It works on a strip of queries at a time, whose scores stay in cache and are computed again in every order. With
 // P the softmax of the scores, G the output's gradient, and t for a tangent:
 //
 //   dP = G V'    dS = P (dP - sum P dP)    tP = P (tS - sum P tS)    tdS = tP (dP - sum P dP) + P (tdP - its mean's
 //   tangent)
+//
+// Dropout's mask multiplies dP and tdP before these, and P and tP after them.
+#include "common/dropout.h"
 #include "common/elementary.h"
 #include "common/gemm.h"
 #include "common/team.h"
@@ -12,7 +16,7 @@
 namespace dcn::DCN_ISA {
 namespace {
 
-enum { kQuery, kKey, kValue, kMask };
+enum { kQuery, kKey, kValue, kMask, kSeeds };
 
 constexpr Int kStripBytes = 416 << 10;  // of all its arrays of scores: one, two or four, by the order
 
@@ -52,6 +56,7 @@ class Attention {
         key(true, length, E, step), value(true, length, F, step), t_key(call.tangents[kKey].data, length, E, step),
         t_value(call.tangents[kValue].data, length, F, step), P(strip * step),
         dP(call.order == kForward ? 0 : strip * step), tP(dual ? strip * step : 0), tdP(tP.size()), inverses(strip),
+        kept(call.inputs[kSeeds].data ? step : 0), dropout(call.option("dropout")),
         key_grad(call.input_grads[kKey].data ? E * step : 0), value_grad(call.input_grads[kValue].data ? F * step : 0) {
   }
 
@@ -80,21 +85,43 @@ class Attention {
     S *output = at<S>(call.output, b, row * F), *dq = at<S>(call.input_grads[kQuery], b, row * E);
     scores(P, q, key);
     for (Int r = 0; r < rows; ++r) inverses[r] = exponentiate(b, h, first + r, P + r * step);
-    if (call.order == kForward) return mix(output, P, value), normalise(output);
+    if (call.order == kForward) {
+      for (Int r = 0; r < rows; ++r) draw(b, row + r), drop(P, r);
+      return mix(output, P, value), normalise(output);
+    }
     scores(dP, grad, value);
     if (!dual) {
-      for (Int r = 0; r < rows; ++r) differentiate(inverses[r], P + r * step, dP + r * step);
+      for (Int r = 0; r < rows; ++r) {
+        draw(b, row + r), drop(dP, r);
+        differentiate(inverses[r], P + r * step, dP + r * step);
+        drop(P, r);
+      }
       mix(dq, dP, key), gather(key_grad, q, E, dP), gather(value_grad, grad, F, P);
       return;
     }
     scores(tP, q, t_key);
     if (t_q) scores(tP, t_q, key, true);
     scores(tdP, grad, t_value);
-    for (Int r = 0; r < rows; ++r)
+    for (Int r = 0; r < rows; ++r) {
+      draw(b, row + r), drop(dP, r), drop(tdP, r);
       differentiate_twice(inverses[r], P + r * step, dP + r * step, tP + r * step, tdP + r * step);
+      drop(P, r), drop(tP, r);
+    }
     mix(output, tP, value), mix(output, P, t_value, true);
     mix(dq, tdP, key), mix(dq, dP, t_key, true);
     gather(key_grad, q, E, tdP), gather(key_grad, t_q, E, dP), gather(value_grad, grad, F, tP);
+  }
+
+  // Makes a row of dropout's mask, if there is dropout.
+  void draw(Int b, Int row) const {
+    if (kept.size()) fill_dropout_mask<S>(kept, at<S>(call.inputs[kSeeds], b), row, {0, padded<S>(seen)}, dropout);
+  }
+
+  // Multiplies row r by it.
+  void drop(S* strip, Int r) const {
+    const S* const mask = kept;
+    S* const p = strip + r * step;
+    for (Int s = 0, end = least(seen, kept.size()); s < end; s += lanes) store(p + s, load(p + s) * load(mask + s));
   }
 
   // into [rows, seen] = left * right'
@@ -201,7 +228,8 @@ class Attention {
   const bool causal, dual;
   const Int strip;
   const Operand<S> key, value, t_key, t_value;  // the keys include the scale
-  const Scratch<S> P, dP, tP, tdP, inverses;
+  const Scratch<S> P, dP, tP, tdP, inverses, kept;
+  const double dropout;
   const Scratch<S> key_grad, value_grad;  // transposed
   Int rows = 0, seen = 0;                 // the current strip's queries, and the keys that any of them sees
 };

@@ -11,7 +11,7 @@ enum Order { kForward, kBackward, kDoubleBackward };
 enum Activation { kNoActivation, kRelu, kElu, kLeakyRelu, kSwish };
 enum Pool { kNoPool, kMeanPool, kMaxPool, kMaxPoolCeil };
 
-constexpr int kMaxInputs = 4, kMaxOptions = 9, kMaxRank = 5, kMaxStates = 12;
+constexpr int kMaxInputs = 5, kMaxOptions = 9, kMaxRank = 5, kMaxStates = 12;
 
 // Contiguous after its first axis. `data` is null where Python has None.
 struct Tensor {

@@ -15,6 +15,8 @@ _functorch: Any = torch._C._functorch
 BatchNormBase = nn.modules.batchnorm._BatchNorm
 weight_norm = torch._weight_norm
 dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
+set_grad_mode = torch._C._set_grad_enabled
+"""What a function mode sees of `no_grad` and its kin."""
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 
 _returned_leaves: set[tuple[int, int]] = set()
@@ -44,6 +46,21 @@ def traced() -> bool:
         or (torch._C._len_torch_dispatch_stack() > 0 and any(map(torch._C._get_dispatch_mode, _TRACERS)))
         or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
     )
+
+
+def in_function_forward() -> bool:
+    """Whether the code runs in an autograd Function's `forward`, which unlike `no_grad` turns off forward mode too."""
+    return not torch._C._is_fwd_grad_enabled()  # type: ignore[attr-defined]
+
+
+def overrides_functions(kind: Any) -> bool:
+    """Whether a tensor-like class has a `__torch_function__` that does anything."""
+    return kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+
+
+def as_plain_mask(mask: Any, device: torch.device) -> Tensor:
+    """The attention mask that `mask` means. The values of torch's `CausalBias` mean nothing."""
+    return mask._materialize(device) if hasattr(mask, "_materialize") else mask
 
 
 def in_backward() -> bool:

@@ -29,7 +29,7 @@ MAX_BYTES = 1 << 30
 
 aten = torch.ops.aten
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
-_MOVE_MEMORY = {aten.resize_, aten.resize_as_, aten.set_}
+_ADDRESS_MEMORY = {aten.resize_, aten.resize_as_, aten.set_, aten.as_strided_copy, aten.as_strided_scatter}
 _WITH_OUT = {aten.cat, aten.stack, aten.mm, aten.bmm, aten.addmm, aten.sum}
 _WITH_OUT |= {aten._log_softmax, aten._log_softmax_backward_data}
 _PURE = {*_WITH_OUT, aten.mean, aten.mse_loss}
@@ -95,7 +95,7 @@ class Recording(Watch):
             self._add([Launch.of(call, self._view)])
 
     def note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any, fresh: list[Tensor]) -> None:
-        if func.namespace != "aten" or func.overloadpacket in _MOVE_MEMORY:
+        if func.namespace != "aten" or func.overloadpacket in _ADDRESS_MEMORY:
             self.obstacle = f"it calls {func}"
         if not self._keep:
             return

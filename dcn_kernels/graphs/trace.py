@@ -20,6 +20,8 @@ _HOST_READS = {getattr(Tensor, name) for name in ("item", "tolist", "numpy", "__
 _HOST_READS |= {getattr(Tensor, f"__{name}__") for name in ("bool", "int", "float", "index", "format")}
 _HOST_READS |= {Tensor.grad.__get__}  # type: ignore[union-attr]
 _ADDRESSES = {Tensor.data_ptr, Tensor.untyped_storage}  # a kernel from elsewhere would be given an earlier call's
+_TAKES_DERIVATIVES = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
+_CUSTOM_FUNCTION = "it uses an autograd Function, whose backward pass goes unseen"
 
 
 class Untraceable(Exception):
@@ -48,14 +50,24 @@ class Trace(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is internals.set_grad_mode:
+            return func(*args, **kwargs)
         is_constant = self._constants.issuperset(map(id, internals.tensors_in((args, *kwargs.values()))))
         if func in _ADDRESSES or (func in _HOST_READS and not is_constant):
-            raise Untraceable(func)
-        if not torch.is_grad_enabled():  # as in a custom Function, whose backward goes unseen
-            raise Untraceable(func)
+            raise Untraceable(f"it calls {_name(func)}, which reads a tensor on the host")
+        if internals.in_function_forward():
+            raise Untraceable(_CUSTOM_FUNCTION)
+        if func in _TAKES_DERIVATIVES:  # as the router does
+            torch.set_grad_enabled(True)
         autocast = torch.is_autocast_enabled(self._device) and torch.get_autocast_dtype(self._device)
         described = (self._describe(args[0]), args[1]) if func is normalize else self._describe(args)
-        call = func, autocast, described, *((key, self._describe(x)) for key, x in kwargs.items())
+        call = (
+            func,
+            autocast,
+            torch.is_grad_enabled(),
+            described,
+            *((key, self._describe(x)) for key, x in kwargs.items()),
+        )
         index = len(self.calls)
         self.calls.append(call)
         if self._earlier is None:
@@ -65,7 +77,7 @@ class Trace(TorchFunctionMode):
             result = self._earlier._answers[index]
             result = list(result) if type(result) is list else result
         else:
-            raise Untraceable(func)
+            raise Untraceable(f"its calls have changed, at {_name(func)}")
         for y in result if isinstance(result, tuple | list) else (result,):
             if isinstance(y, Tensor):
                 self._numbers[id(y)] = len(self._alive)
@@ -81,7 +93,7 @@ class Trace(TorchFunctionMode):
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for x in trees.tensors(write_target(func, args, kwargs)):
             if id(x) not in self._numbers or internals.storage(x) in self._outside:
-                raise Untraceable(func)
+                raise Untraceable(f"{_name(func)} writes to a tensor that outlives the call")
         if hasattr(func, "for_tasks"):  # one of ours, which may use a custom Function
             return func(*args).clone()
         if func is normalize:
@@ -101,7 +113,7 @@ class Trace(TorchFunctionMode):
     def _describe(self, x: Any) -> Any:
         if isinstance(x, Tensor):
             if isinstance(x.grad_fn, BackwardCFunction):
-                raise Untraceable(x.grad_fn)
+                raise Untraceable(_CUSTOM_FUNCTION)
             if id(x) in self._numbers:
                 return self._numbers[id(x)]
             if self._earlier is None:
@@ -114,4 +126,8 @@ class Trace(TorchFunctionMode):
             return list(map(self._describe, x))
         if isinstance(x, slice):
             return slice, self._describe((x.start, x.stop, x.step))
-        raise Untraceable(type(x))
+        raise Untraceable(f"it passes torch a {type(x).__name__}")
+
+
+def _name(func: Any) -> str:
+    return getattr(func, "__name__", str(func))

@@ -5,9 +5,11 @@ import math
 import torch
 from torch import Tensor
 
+from dcn_kernels import internals
 from dcn_kernels.backends.reference import attention as reference
 from dcn_kernels.ops.checks import broadcasts_to, check_shape, check_tensor
 from dcn_kernels.ops.dispatch import run
+from dcn_kernels.ops.dropout_mask import draw_seeds
 from dcn_kernels.ops.op import Op, Shape
 
 
@@ -21,12 +23,12 @@ def _saved_shape(query: Tensor, *_: object) -> Shape:
 
 OP = Op(
     reference.attention,
-    (True, True, True, True),
+    (True,) * 5,
     _shape,
-    examples=[([(1, 4, 37, 32), (1, 2, 45, 32), (1, 2, 45, 32), (1, 1, 1, 45)], (0.3, 1))],
+    examples=[([(1, 4, 37, 32), (1, 2, 45, 32), (1, 2, 45, 32), (1, 1, 1, 45), (1, 4)], (0.3, 1, 0.2))],
     saved_shape=_saved_shape,
-    couples=((0, 1, 2), (0, 1, 2), (0, 1), ()),
-    constant_input=3,
+    couples=((0, 1, 2), (0, 1, 2), (0, 1), (), ()),
+    constant_inputs=(3, 4),
     low_precision=True,
 )
 
@@ -43,14 +45,14 @@ def attention(
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, with a second derivative, in memory linear in the length.
 
-    With dropout, or a mask that needs a gradient, it is torch's math backend, which stores the scores.
+    With a mask that needs a gradient it is torch's math backend, which stores the scores.
 
     Args:
         query: `[..., H, L, E]`. The leading axes of all four tensors broadcast, and may be absent.
         key: `[..., H, S, E]`.
         value: `[..., H, S, F]`.
         attn_mask: Broadcasts to `[..., H, L, S]`. True where a query may see a key, or numbers to add to the scores.
-        dropout_p: The probability of dropping an attention weight.
+        dropout_p: The probability of dropping an attention weight. A seed drops other weights than in torch.
         is_causal: Whether query i sees only the keys up to i. It may go with a mask.
         scale: The factor on the scores, by default `1 / sqrt(E)`.
         enable_gqa: Let keys and values have fewer heads, each shared by a run of query heads.
@@ -89,11 +91,12 @@ def attention(
     for name, x, axes in (("query", query, "T H L E"), ("key", key, "T G S E"), ("value", value, "T G S F")):
         check_shape(name, x, axes, sizes)
     mask = None if attn_mask is None else _additive(attn_mask, query, (*batch, heads, sizes["L"], sizes["S"]))
-    options = float(sizes["E"] ** -0.5 if scale is None else scale), int(is_causal)
-    if dropout_p:
-        y = reference.attention(query, key, value, mask, *options, dropout_p)
+    options = float(sizes["E"] ** -0.5 if scale is None else scale), int(is_causal), float(dropout_p)
+    if dropout_p == 1 or (dropout_p and (internals.transforms_active() or (mask is not None and mask.requires_grad))):
+        y = reference.attention(query, key, value, mask, None, *options)
     else:
-        y = run(OP, options, query=query, key=key, value=value, attn_mask=mask)[0]
+        seeds = draw_seeds(query) if dropout_p else None
+        y = run(OP, options, query=query, key=key, value=value, attn_mask=mask, seeds=seeds)[0]
     return y if rank == 4 else y.reshape((*batch, *y.shape[1:])[-rank:])
 
 
@@ -117,6 +120,7 @@ def _folded(x: Tensor, batch: Shape, heads: int) -> Tensor:
 
 def _additive(mask: Tensor, query: Tensor, scores: Shape) -> Tensor:
     """The mask as numbers `[B, H or 1, L or 1, S]`."""
+    mask = internals.as_plain_mask(mask, query.device)
     if not broadcasts_to(mask.shape, scores):
         raise ValueError(f"attn_mask must broadcast to the scores, {list(scores)}, got {list(mask.shape)}")
     if mask.dtype == torch.bool:

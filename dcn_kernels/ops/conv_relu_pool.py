@@ -38,7 +38,7 @@ OP = Op(
         ([(2, 2, 8, 8, 1), (2, 3, 3, 32, 1), (2, 32)], (pool, 3, 3, 1, 1, 1, 1, 1, 1)) for pool in (MEAN_POOL, NO_POOL)
     ],
     couples=((), (), ()),
-    constant_input=0,
+    constant_inputs=(0,),
     low_precision=True,
 )
 MOMENTS_OP = Op(
@@ -46,7 +46,7 @@ MOMENTS_OP = Op(
     (True,),
     _moments_shape,
     examples=[([(2, 2, 8, 8, 3)], (3, 3, 1, 1, 1, 1, 1, 1))],
-    constant_input=0,
+    constant_inputs=(0,),
 )
 
 

@@ -61,9 +61,9 @@ def _run(op: Op, options: Options, inputs: list[Any]) -> tuple[Tensor, Any]:
 
 def _needs_reference(op: Op, inputs: list[Any], compiling: bool) -> bool:
     """Whether something is asked of the op that its kernels cannot give."""
-    constant = None if op.constant_input is None else inputs[op.constant_input]
-    if constant is not None and (internals.transforms_active() or (constant.requires_grad and torch.is_grad_enabled())):
-        return True
+    for x in (inputs[index] for index in op.constant_inputs):
+        if x is not None and (internals.transforms_active() or (x.requires_grad and torch.is_grad_enabled())):
+            return True
     if compiling:  # a custom op would fail under a transform, and tie an exported program to this package
         return internals.transformed() or torch.compiler.is_exporting()
     return internals.forward_mode() or internals.traced()

@@ -75,8 +75,8 @@ class Op:
     """The shape of what the forward pass keeps for the derivatives, if anything."""
     couples: Couples | Callable[..., Couples] = ()
     """Where its second derivatives can be non-zero, or a function of the options that says so."""
-    constant_input: int | None = None
-    """The input, if any, to which its kernels give no gradient. The reference runs if that needs one."""
+    constant_inputs: tuple[int, ...] = ()
+    """The inputs to which its kernels give no gradient. The reference runs if any of them needs one."""
     low_precision: bool = False
     """Whether autocast runs it in half precision, as it does matrix products."""
 

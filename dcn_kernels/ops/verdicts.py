@@ -85,7 +85,7 @@ def _orders(
 ) -> list[tuple[str, Tensor]]:
     """The op's results in all its orders: from the reference in float64, and otherwise from the kernels."""
     inputs = [None if x is None else x.to(device, dtype, copy=True) for x in inputs]
-    leaves = [x.requires_grad_() for i, x in enumerate(inputs) if x is not None and i != op.constant_input]
+    leaves = [x.requires_grad_() for i, x in enumerate(inputs) if x is not None and i not in op.constant_inputs]
     if dtype == torch.float64:
         result = op.reference(*inputs, *options)
     else:

@@ -18,6 +18,10 @@ class Unfusable(Exception):
     """The network could tell that ops were fused, or that images are channels last. It must run without either."""
 
 
+class SharedTarget(Exception):
+    """The network may run if each task gets its own of the tensors that it makes and then fills."""
+
+
 class TaskAxis:
     """Converts between a tensor as the network sees it and the same tensor in all the tasks, `[T, ...]`.
 

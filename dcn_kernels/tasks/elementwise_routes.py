@@ -11,6 +11,7 @@ import torch.nn.functional as fn
 from torch import Tensor
 
 from dcn_kernels import backends
+from dcn_kernels.ops.dropout_mask import dropout_mask
 from dcn_kernels.tasks.elementwise_blocks import Activated, RmsNormed, Scaled, Squares
 from dcn_kernels.tasks.pending import Pending, resolved
 from dcn_kernels.tasks.scores import Scores
@@ -65,6 +66,16 @@ def _softplus(router: Router, input: Tensor, beta: Any = 1, threshold: Any = 20,
         return NotImplemented
     y = curve("softplus", router, input, beta=beta, **options)
     return y if y is NotImplemented or beta == 1 else y / beta
+
+
+def _dropout(router: Router, input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    if inplace or not (training and is_number(p) and 0 < p < 1 and _is_large(router, input)):
+        return NotImplemented
+    if type(x := resolved(input)) is not Tensor or x.layout != torch.strided or x.is_nested:
+        return NotImplemented
+    with router.axis.outside():
+        x = router.axis.take(x)
+        return router.axis.give(x * dropout_mask(x, p))
 
 
 # Products.
@@ -179,6 +190,7 @@ ELEMENTWISE_ROUTES: dict[Any, Callable[..., Any]] = {
     fn.mish: partial(curve, "mish"),
     fn.gelu: _gelu,
     fn.softplus: _softplus,
+    fn.dropout: _dropout,
     **dict.fromkeys(PRODUCTS, _multiply),
     **dict.fromkeys(QUOTIENTS, _divide),
     **dict.fromkeys((torch.pow, Tensor.pow, Tensor.__pow__, torch.square, Tensor.square), _square),

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from dcn_kernels import internals
 from dcn_kernels.ops.task_norm import task_norm
 from dcn_kernels.tasks import trees, written_out
-from dcn_kernels.tasks.axis import TaskAxis, Unbatchable, Unfusable
+from dcn_kernels.tasks.axis import SharedTarget, TaskAxis, Unbatchable, Unfusable
 from dcn_kernels.tasks.blocks import Conv, Normed
 from dcn_kernels.tasks.elementwise_routes import EITHER_PENDING
 from dcn_kernels.tasks.fusing_routes import FUSING_ROUTES, NORM_FUNCTIONS
@@ -30,6 +30,13 @@ from dcn_kernels.tasks.routes import ROUTES
 _RESHAPES = {
     *(getattr(Tensor, name) for name in ("reshape", "reshape_as", "flatten", "ravel", "contiguous")),
     *(torch.reshape, torch.flatten, torch.ravel),
+}
+_OURS = {Tensor, Pending, torch.nn.Parameter}
+_EXPORTS = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}  # after which the router cannot see writes
+_FACTORIES = {
+    getattr(owner, form.format(name))
+    for owner, form in ((torch, "{}"), (torch, "{}_like"), (Tensor, "new_{}"))
+    for name in ("zeros", "ones", "empty", "full")
 }
 _VIEWS: dict[Any, Any] = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}
 _NUMPY_NAMES = {"x": "input", "a": "input", "x1": "input", "x2": "other"}  # keywords that torch takes too
@@ -48,6 +55,7 @@ class Router(TorchFunctionMode):
         inputs: Tensors that the network may not write to while `fuse` is on, since they were not copied for it.
         weights: The tasks' own weights.
         own_tensors: Gives the network's parameters and buffers. A write to one, or to a weight, needs a loop.
+        spreads: Whether each task gets its own of a tensor that the network makes, as with `torch.zeros`.
     """
 
     def __init__(
@@ -58,8 +66,10 @@ class Router(TorchFunctionMode):
         inputs: list[Tensor],
         weights: list[Tensor],
         own_tensors: Callable[[], Iterable[Tensor]],
+        spreads: bool = False,
     ) -> None:
         super().__init__()
+        self.spreads = spreads
         self.axis, self.ledger, self.has_weights, self._weights = axis, ledger, bool(weights), weights
         self.fuses, self._inputs, self._own_tensors = fuse, inputs, own_tensors
         self._relaid = fuse and (any(x.dim() == 5 for x in weights) or not all(x.is_contiguous() for x in inputs))
@@ -71,6 +81,8 @@ class Router(TorchFunctionMode):
         """What a torch function raised. The network may have caught it, and gone on differently from a loop."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _OURS.issuperset(types) and any(map(internals.overrides_functions, set(types) - _OURS)):
+            return NotImplemented  # the subclass says what the call means, and its own calls come back here
         kwargs = kwargs or {}
         if kwargs and isinstance(func, BuiltinFunctionType) and (func in FUSING_ROUTES or func in ROUTES):
             kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
@@ -120,8 +132,14 @@ class Router(TorchFunctionMode):
             return result
         if innermost and self.axis.is_batched and hasattr(func, "for_tasks"):
             return self._for_tasks(func, args)
-        if self.axis.is_batched:
-            self.check_write(write_target(func, args, kwargs))
+        if func in _EXPORTS:
+            self._resolve_pending()
+        if self.axis.is_batched and (target := write_target(func, args, kwargs)) is not None:
+            self.check_write(target)
+            if not self.axis.varies(*trees.tensors(target)) and self.axis.varies(*trees.tensors((args, kwargs))):
+                raise SharedTarget("it writes each task's values to a tensor that the tasks share")
+        if self.spreads and innermost and func in _FACTORIES and not kwargs.keys() & {"out", "requires_grad"}:
+            return self._in_each_task(func(*args, **kwargs))
         if func is fn.scaled_dot_product_attention:  # the other backends have no second derivative
             with sdpa_kernel(SDPBackend.MATH):
                 return func(*args, **kwargs)
@@ -171,6 +189,12 @@ class Router(TorchFunctionMode):
             if self.fuses and (memory in self._aliased or any(memory is internals.storage(y) for y in self._inputs)):
                 raise Unfusable("it writes to its input, or to a reshaped image")
             self._resolve_pending()
+
+    def _in_each_task(self, x: Tensor) -> Tensor:
+        if self.axis.varies(x) or x.layout != torch.strided:
+            return x
+        with self.axis.outside():
+            return self.axis.give(self.axis.take(x).clone())
 
     @cached_property
     def _own_memory(self) -> set[Any]:

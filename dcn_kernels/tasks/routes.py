@@ -276,6 +276,11 @@ def _adaptive_mean_pool(axes: int, router: Router, input: Tensor, output_size: A
     return input.mean((2, 3, 4)[:axes], keepdim=True) if is_global and router.axis.varies(input) else NotImplemented
 
 
+def _linear_cross_entropy(router: Router, *args: Any, options: Any = None, **keywords: Any) -> Any:
+    """Its chunked form has no second derivative, and under `vmap` no first either."""
+    return fn.linear_cross_entropy(*args, **keywords)
+
+
 def _contiguous(router: Router, x: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Any:
     if not router.axis.varies(x) or memory_format not in (torch.channels_last, torch.channels_last_3d):
         return NotImplemented
@@ -310,6 +315,10 @@ def _set_requires_grad(router: Router, x: Tensor, requires_grad: bool = True) ->
 
 def _requires_grad(router: Router, x: Tensor) -> Any:
     return router.axis.held(x)[0].requires_grad
+
+
+def _grad_fn(router: Router, x: Tensor) -> Any:
+    return router.axis.held(x)[0].grad_fn
 
 
 def _grad(router: Router, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:
@@ -352,6 +361,9 @@ ROUTES: dict[Any, Callable[..., Any]] = {
     Tensor.requires_grad_: _set_requires_grad,
     Tensor.requires_grad.__set__: _set_requires_grad,  # type: ignore[attr-defined]
     Tensor.requires_grad.__get__: _requires_grad,  # type: ignore[attr-defined]
+    Tensor.grad_fn.__get__: _grad_fn,  # type: ignore[union-attr]
     torch.autograd.grad: _grad,
     **{read: partial(_agreed_value, read) for read in _READS},
 }
+if hasattr(fn, "linear_cross_entropy"):  # torch 2.11 lacks it
+    ROUTES[fn.linear_cross_entropy] = _linear_cross_entropy

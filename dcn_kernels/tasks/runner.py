@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from dcn_kernels import internals
 from dcn_kernels.tasks import trees
-from dcn_kernels.tasks.axis import TaskAxis, Unbatchable
+from dcn_kernels.tasks.axis import SharedTarget, TaskAxis, Unbatchable
 from dcn_kernels.tasks.norms import NormLedger, Norms
 from dcn_kernels.tasks.pending import resolved
 from dcn_kernels.tasks.router import Router
@@ -30,6 +30,8 @@ _log = logging.getLogger("dcn_kernels.tasks")
 
 keeps_tensors: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 """The networks that have been seen to store a tensor of their forward pass in a container."""
+_fills_tensors: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+"""Those that have been seen to raise `SharedTarget`."""
 
 Arguments = tuple[Any, Any, Any, Any]
 """The weights, the input, the arguments of `then`, and the norms' given statistics."""
@@ -139,6 +141,9 @@ class _Runner:
                 error.__traceback__ = None  # through the router it is a cycle, which keeps callers' tensors alive
                 attributes.restore()
                 self.ledger.batches.clear()
+                if isinstance(error, SharedTarget) and self.net not in _fills_tensors:
+                    _fills_tensors.add(self.net)
+                    return self._try_together(arguments)
                 if not fuse or isinstance(error, Unbatchable):
                     self.reason = str(error)
                     _log.info("%s runs one task at a time: %s", type(self.net).__name__, error)
@@ -151,7 +156,7 @@ class _Runner:
         with internals.vmap_scope(tasks):
             axis = TaskAxis(tasks)
             weights, inputs = map(trees.tensors, arguments[:2])
-            router = Router(axis, self.ledger, fuse, inputs, weights, self._own_tensors)
+            router = Router(axis, self.ledger, fuse, inputs, weights, self._own_tensors, self.net in _fills_tensors)
             found = self._batched_call(router, inputs, arguments, attributes)
             self.ledger.begin(None)
             if router.escaped():

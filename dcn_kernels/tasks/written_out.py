@@ -37,6 +37,14 @@ def layer_norm(
     return y if bias is None else y + bias
 
 
+def select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
+    """Under `vmap`, torch's own has a wrong gradient."""
+    if src.shape != input.select(dim, index).shape:
+        raise RuntimeError(f"src has shape {list(src.shape)}, but its place has {list(input.select(dim, index).shape)}")
+    index %= input.shape[dim]
+    return input.slice_scatter(src.unsqueeze(dim), dim, index, index + 1)
+
+
 def _lstm_step(gates: Tensor, hidden: Hidden, weight: Tensor, bias: Tensor | None, *projection: Tensor) -> Hidden:
     admit, forget, candidate, emit = (gates + fn.linear(hidden[0], weight, bias)).chunk(4, -1)
     cell = forget.sigmoid() * hidden[1] + admit.sigmoid() * candidate.tanh()
@@ -128,6 +136,7 @@ WRITTEN_OUT: dict[Any, Callable[..., Any]] = {
     fn.hardsigmoid: hardsigmoid,
     fn.multi_head_attention_forward: _body(fn.multi_head_attention_forward),
     internals.weight_norm: weight_norm,
+    **dict.fromkeys((torch.select_scatter, Tensor.select_scatter), select_scatter),
     **{getattr(torch, name): partial(_recurrent, step) for name, step in _STEPS.items()},
     **{getattr(torch, f"{name}_cell"): partial(_cell, step) for name, step in _STEPS.items()},
 }

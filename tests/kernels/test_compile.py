@@ -90,6 +90,17 @@ def test_an_input_without_a_gradient_and_no_grad():
         assert_agree([compiled(weight)], [eager(weight)], TOLERANCE)
 
 
+def test_attention_with_dropout():
+    def attend(*inputs):
+        return dk.attention(*inputs, dropout_p=0.3)
+
+    inputs, results = [torch.randn(2, 2, 5, 4, device=DEVICE, dtype=DTYPE, requires_grad=True) for _ in range(3)], []
+    for function in (compile_(attend), attend):
+        torch.manual_seed(0)
+        results.append(first_order(function, inputs))
+    assert_agree(*results, TOLERANCE)
+
+
 def test_compiled_code_follows_use_backend():
     graphs, inputs = [], block_inputs()
     compiled = compile_(block, lambda graph, _: graphs.append(graph.code) or graph)

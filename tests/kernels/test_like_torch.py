@@ -1,9 +1,12 @@
 """The ops that stand in for a function of torch's, against that function."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as fn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import dcn_kernels as dk
 from support.ops import FUNCTIONS, Case, assert_agree, three_orders
@@ -48,17 +51,49 @@ def test_attention_of_nothing(queries, keys):
     torch.testing.assert_close(dk.attention(*inputs), fn.scaled_dot_product_attention(*inputs))
 
 
-def test_attention_with_dropout():
-    def seeded(function):
-        return lambda *x: torch.manual_seed(1) and function(*x, dropout_p=0.4)
+@pytest.mark.parametrize("make", [causal_upper_left, causal_lower_right])
+def test_attention_with_torchs_causal_bias(make):
+    ours, theirs = (lambda *x, f=f: f(*x, make(3, 5)) for f in (dk.attention, fn.scaled_dot_product_attention))
+    assert_same(ours, theirs, randn(2, 4, 3, 4), *randn(2, 2, 4, 5, 4))
 
-    assert_same(seeded(dk.attention), seeded(fn.scaled_dot_product_attention), *randn(3, 2, 2, 5, 4))
+
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"attn_mask": torch.arange(35).view(5, 7) % 11 > 7}])
+def test_attention_with_dropout_is_torchs_times_a_mask(options):
+    def ours(*x):
+        torch.manual_seed(1)
+        return dk.attention(*x, dropout_p=0.4, **options)
+
+    def theirs(query, key, value):
+        return fn.scaled_dot_product_attention(query, key, identity, **options) * kept / 0.6 @ value
+
+    inputs, identity = (randn(2, 3, 5, 4), *randn(2, 2, 3, 7, 4)), torch.eye(7).double().expand(2, 3, 7, 7)
+    kept = ours(*inputs[:2], identity) != 0
+    assert_same(ours, theirs, *inputs)
 
 
-def test_attention_stores_no_scores():
+@pytest.mark.parametrize("dropout", [0.1, 0.5])
+def test_attention_drops_weights_independently(dropout):
+    zeros, identity = torch.zeros(4, 4, 256, 1), torch.eye(256).expand(4, 4, 256, 256)
+    kept = torch.stack([dk.attention(zeros, zeros, identity, dropout_p=dropout) != 0 for _ in range(4)]).double()
+    noise = (kept - (1 - dropout)) / (dropout * (1 - dropout)) ** 0.5
+    pairs = [noise * noise.roll(1, axis) for axis in range(5)] + [noise * noise.roll((1, 1), (3, 4))]
+    for x in (noise, *pairs):
+        assert x.mean().abs() < 4 / x.numel() ** 0.5
+    for axis in (3, 4):
+        assert noise.sum(axis).var() == pytest.approx(256, rel=0.05)
+
+
+def test_attention_that_drops_every_weight():
+    assert not dk.attention(*randn(3, 2, 5, 4), dropout_p=1).any()
+
+
+@pytest.mark.parametrize("dropout", [0, 0.1])
+def test_attention_stores_no_scores(dropout):
     length = 2048
     with PeakBytes() as meter:
-        three_orders(Case(dk.attention, list(randn(3, 1, 1, length, 8))), "auto", torch.float32)
+        three_orders(
+            Case(partial(dk.attention, dropout_p=dropout), list(randn(3, 1, 1, length, 8))), "auto", torch.float32
+        )
     assert meter.peak < length * length * 4 / 4
 
 

@@ -4,10 +4,12 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from unittest import mock
 
 import torch
 
 import dcn_kernels as dk
+from dcn_kernels.ops.dropout_mask import dropout_mask
 
 AWKWARD = (1, 2, 3, 5, 7, 8, 9, 16, 17, 33)  # 1, primes, vector widths and one past them
 SMALL = (1, 2, 3, 5)
@@ -122,6 +124,23 @@ def task_layer_norm(rng, sizes, randn):
     tasks, rows, width = rng.choice(SMALL[:3]), rng.choice(sizes), 2 + rng.choice(sizes)
     inputs = [randn(tasks, rows, width) + 1, randn(tasks, width), randn(tasks, width)]
     return Case(partial(dk.task_layer_norm, rms=rng.random() < 0.3), inputs[: rng.choice((1, 2, 3, 3))])
+
+
+def fixed_seeds():
+    """Dropout then draws the same masks on every device and in every dtype."""
+
+    def draw(_, shape, **placement):
+        return (torch.arange(shape[0] * shape[1]).view(shape) * 101 % 256).to(**placement)
+
+    return mock.patch.object(torch, "randint", draw)
+
+
+def dropout_case(*shape):
+    def function(x):
+        with fixed_seeds():
+            return x.sin() * dropout_mask(x, 0.3)
+
+    return Case(function, [torch.randn(shape, dtype=torch.float64)])
 
 
 def attention(rng, sizes, randn):

@@ -11,7 +11,7 @@ import torch
 import dcn_kernels as dk
 from dcn_kernels.ops import verdicts
 from support.devices import DEVICE
-from support.ops import Case, assert_agree, three_orders
+from support.ops import Case, assert_agree, dropout_case, fixed_seeds, three_orders
 
 TRUSTED = verdicts.trusted
 
@@ -65,7 +65,8 @@ def attention_case(query, keys, value_width, masked=False, **options):
     mask = torch.rand(query[0], 1, 1, keys[1]) > 0.2 if masked else None
 
     def function(*tensors):
-        return dk.attention(*tensors, mask.to(tensors[0].device) if masked else None, enable_gqa=True, **options)
+        with fixed_seeds():
+            return dk.attention(*tensors, mask.to(tensors[0].device) if masked else None, enable_gqa=True, **options)
 
     return random_case(function, query, (query[0], *keys, query[3]), (query[0], *keys, value_width))
 
@@ -78,7 +79,8 @@ MODELS = {
     "activation softplus": lambda: random_case(dk.activation, (8, 128, 128), function="softplus"),
     "task_layer_norm transformer": lambda: random_case(dk.task_layer_norm, (4, 512, 128), (4, 128), (4, 128)),
     "attention causal": lambda: attention_case((4, 4, 128, 32), (4, 128), 32, is_causal=True),
-    "attention masked": lambda: attention_case((2, 4, 77, 128), (2, 90), 128, masked=True),
+    "attention masked": lambda: attention_case((2, 4, 77, 128), (2, 90), 128, masked=True, dropout_p=0.1),
+    "dropout_mask": lambda: dropout_case(4, 512, 128),
     "grouped_linear dcn4": lambda: random_case(dk.grouped_linear, (32, 18, 32, 32), (2, 16, 32)),
     "decoder_mix dcn4": lambda: mix_case(32, 9, 64, 16, 64, 16),
     "decoder_mix miniimagenet": lambda: mix_case(8, 9, 96, 64, 96, 16),

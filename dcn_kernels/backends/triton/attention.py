@@ -18,6 +18,7 @@ import triton.language as tl
 
 from dcn_kernels.backends.call import DOUBLE_BACKWARD, FORWARD, Call
 from dcn_kernels.backends.triton.blocks import dot, fetch, load, peel, span, store, wide
+from dcn_kernels.backends.triton.dropout_mask import mask_block
 from dcn_kernels.backends.triton.grids import blocks, precision, workspace
 from dcn_kernels.backends.triton.passes import Pass, kernel
 from dcn_kernels.backends.triton.tiles import fit
@@ -71,35 +72,32 @@ def _scores(query, key, mask, tile, scale, HEADS: tl.constexpr, BLOCK_E: tl.cons
 
 @triton.jit
 def _terms(
-    query, key, value, mask, t_query, t_key, t_value, grad, log_sums, tile, scale,
+    query, key, value, mask, seeds, t_query, t_key, t_value, grad, log_sums, tile, scale, dropout,
     HEADS: tl.constexpr, BLOCK_E: tl.constexpr,
 ):  # fmt: skip
-    """P, dP, tS and the tangent of dP."""
-    batch, head, _, row, rows, _, _ = tile
+    """P, dP, tS, the tangent of dP, and dropout's mask."""
+    batch, head, _, row, rows, column, _ = tile
     log_sum = load(log_sums, batch, wide(head) * rows + row, row < rows)
     weights = tl.exp(_scores(query, key, mask, tile, scale, HEADS, BLOCK_E) - log_sum[:, None])
     zero = tl.zeros_like(weights)
     d_weights = _add_scores(zero, grad, value, tile, HEADS.value_width, HEADS.precision, BLOCK_E)
     t_scores = _add_scores(zero, t_query, key, tile, HEADS.width, HEADS.precision, BLOCK_E)
     t_scores = _add_scores(t_scores, query, t_key, tile, HEADS.width, HEADS.precision, BLOCK_E) * scale
-    return (
-        weights,
-        d_weights,
-        t_scores,
-        _add_scores(zero, grad, t_value, tile, HEADS.value_width, HEADS.precision, BLOCK_E),
-    )
+    t_d_weights = _add_scores(zero, grad, t_value, tile, HEADS.value_width, HEADS.precision, BLOCK_E)
+    kept = mask_block(seeds, batch, wide(head) * rows + row, column, dropout)
+    return weights, d_weights * kept, t_scores, t_d_weights * kept, kept
 
 
 @triton.jit
 def _centred(terms, means, tile):
-    """P, dS, tP and the tangent of dS."""
-    weights, d_weights, t_scores, t_d_weights = terms
+    """P, dS, tP and the tangent of dS. P and tP are after dropout."""
+    weights, d_weights, t_scores, t_d_weights, kept = terms
     batch, head, _, row, rows, _, _ = tile
     place, real = 3 * (wide(head) * rows + row)[:, None], (row < rows)[:, None]
     centred = d_weights - load(means, batch, place, real)
     t_weights = weights * (t_scores - load(means, batch, place + 1, real))
     t_d_scores = t_weights * centred + weights * (t_d_weights - load(means, batch, place + 2, real))
-    return weights, weights * centred, t_weights, t_d_scores
+    return weights * kept, weights * centred, t_weights * kept, t_d_scores
 
 
 @triton.jit
@@ -136,7 +134,7 @@ def _query_program(program, rows, columns, FEATURE_BLOCKS: tl.constexpr, HEADS: 
 
 @kernel(writes=["output", "log_sums"], varying=["rows", "columns"])
 def _attend(
-    program, query, key, value, mask, output, log_sums, rows, columns, scale,
+    program, query, key, value, mask, seeds, output, log_sums, rows, columns, scale, dropout,
     HEADS: tl.constexpr, FEATURE_BLOCKS: tl.constexpr, BLOCK: tl.constexpr, BLOCK_E: tl.constexpr,
 ):  # fmt: skip
     batch, head, group, row, feature_block, steps = _query_program(program, rows, columns, FEATURE_BLOCKS, HEADS, BLOCK)
@@ -150,6 +148,7 @@ def _attend(
         shift = tl.where(higher == float("-inf"), 0.0, higher)
         weights, kept = tl.exp(scores - shift[:, None]), tl.exp(top - shift)
         top, total = higher, total * kept + tl.sum(weights, 1)
+        weights *= mask_block(seeds, batch, wide(head) * rows + row, span(step, BLOCK), dropout)
         y = _add_by_key(y * kept[:, None], weights, value, tile, feature, HEADS.value_width, HEADS.precision)
     y = y / tl.where(total == 0, 1.0, total)[:, None]
     store(output, batch, *_block(head, row, rows, feature, HEADS.value_width), y)
@@ -159,7 +158,8 @@ def _attend(
 
 @kernel(writes=["means"], varying=["rows", "columns"])
 def _row_means(
-    program, query, key, value, mask, t_query, t_key, t_value, grad, log_sums, means, rows, columns, scale,
+    program, query, key, value, mask, seeds, t_query, t_key, t_value, grad, log_sums, means,
+    rows, columns, scale, dropout,
     HEADS: tl.constexpr, BLOCK: tl.constexpr, BLOCK_E: tl.constexpr,
 ):  # fmt: skip
     batch, head, group, row, _feature_block, steps = _query_program(program, rows, columns, 1, HEADS, BLOCK)
@@ -167,8 +167,22 @@ def _row_means(
     drift, mixed = mean, mean
     for step in range(steps):
         tile = batch, head, group, row, rows, span(step, BLOCK), columns
-        weights, d_weights, t_scores, t_d_weights = _terms(
-            query, key, value, mask, t_query, t_key, t_value, grad, log_sums, tile, scale, HEADS, BLOCK_E
+        weights, d_weights, t_scores, t_d_weights, _kept = _terms(
+            query,
+            key,
+            value,
+            mask,
+            seeds,
+            t_query,
+            t_key,
+            t_value,
+            grad,
+            log_sums,
+            tile,
+            scale,
+            dropout,
+            HEADS,
+            BLOCK_E,
         )
         mean, drift = mean + tl.sum(weights * d_weights, 1), drift + tl.sum(weights * t_scores, 1)
         mixed += tl.sum(weights * (t_scores * d_weights + t_d_weights), 1)
@@ -180,8 +194,8 @@ def _row_means(
 
 @kernel(writes=["output", "d_query"], varying=["rows", "columns"])
 def _by_query(
-    program, query, key, value, mask, t_query, t_key, t_value, grad, log_sums, means, output, d_query,
-    rows, columns, scale,
+    program, query, key, value, mask, seeds, t_query, t_key, t_value, grad, log_sums, means, output, d_query,
+    rows, columns, scale, dropout,
     HEADS: tl.constexpr, DUAL: tl.constexpr, FEATURE_BLOCKS: tl.constexpr, BLOCK: tl.constexpr, BLOCK_E: tl.constexpr,
 ):  # fmt: skip
     batch, head, group, row, feature_block, steps = _query_program(program, rows, columns, FEATURE_BLOCKS, HEADS, BLOCK)
@@ -190,7 +204,23 @@ def _by_query(
     dq = y
     for step in range(steps):
         tile = batch, head, group, row, rows, span(step, BLOCK), columns
-        terms = _terms(query, key, value, mask, t_query, t_key, t_value, grad, log_sums, tile, scale, HEADS, BLOCK_E)
+        terms = _terms(
+            query,
+            key,
+            value,
+            mask,
+            seeds,
+            t_query,
+            t_key,
+            t_value,
+            grad,
+            log_sums,
+            tile,
+            scale,
+            dropout,
+            HEADS,
+            BLOCK_E,
+        )
         weights, d_scores, t_weights, t_d_scores = _centred(terms, means, tile)
         if output is not None:
             y = _add_by_key(y, t_weights, value, tile, feature, HEADS.value_width, HEADS.precision)
@@ -204,8 +234,8 @@ def _by_query(
 
 @kernel(writes=["d_key", "d_value"], varying=["rows", "columns"])
 def _by_key(
-    program, query, key, value, mask, t_query, t_key, t_value, grad, log_sums, means, d_key, d_value,
-    rows, columns, scale,
+    program, query, key, value, mask, seeds, t_query, t_key, t_value, grad, log_sums, means, d_key, d_value,
+    rows, columns, scale, dropout,
     HEADS: tl.constexpr, DUAL: tl.constexpr, FEATURE_BLOCKS: tl.constexpr, BLOCK: tl.constexpr, BLOCK_E: tl.constexpr,
 ):  # fmt: skip
     rest, feature_block = peel(program, FEATURE_BLOCKS)
@@ -219,7 +249,21 @@ def _by_key(
         for step in range(column_block if HEADS.causal else 0, tl.cdiv(rows, BLOCK)):
             tile = batch, head, group, span(step, BLOCK), rows, column, columns
             terms = _terms(
-                query, key, value, mask, t_query, t_key, t_value, grad, log_sums, tile, scale, HEADS, BLOCK_E
+                query,
+                key,
+                value,
+                mask,
+                seeds,
+                t_query,
+                t_key,
+                t_value,
+                grad,
+                log_sums,
+                tile,
+                scale,
+                dropout,
+                HEADS,
+                BLOCK_E,
             )
             weights, d_scores, t_weights, t_d_scores = _centred(terms, means, tile)
             if d_key is not None:
@@ -238,7 +282,7 @@ def _by_key(
 
 
 def passes(call: Call) -> Iterator[Pass]:
-    query, key, value, mask = call.inputs
+    query, key, value, mask, seeds = call.inputs
     assert query is not None
     assert key is not None
     assert value is not None
@@ -248,15 +292,15 @@ def passes(call: Call) -> Iterator[Pass]:
     by_head, by_query = (False, False) if mask is None else (bool(size > 1) for size in mask.shape[1:3])
     heads = Heads(queries, keys, width, value_width, bool(causal), by_head, by_query, tl.constexpr(precision(query)))
     arguments = dict[str, Any](
-        query=query, key=key, value=value, mask=mask, output=call.output, log_sums=call.saved,
-        rows=rows, columns=columns, scale=float(scale), HEADS=heads, **tile,
+        query=query, key=key, value=value, mask=mask, seeds=seeds, output=call.output, log_sums=call.saved,
+        rows=rows, columns=columns, scale=float(scale), dropout=float(call.options["dropout"]), HEADS=heads, **tile,
     )  # fmt: skip
     programs = batches * queries * blocks(rows, tile["BLOCK"])
     if call.order == FORWARD:
         count = blocks(value_width, tile["BLOCK_E"])
         yield _attend(programs * count, FEATURE_BLOCKS=count, **arguments)
         return
-    (t_query, t_key, t_value, _), (d_query, d_key, d_value, _) = call.tangents or (None,) * 4, call.input_grads
+    (t_query, t_key, t_value), (d_query, d_key, d_value) = call.tangents[:3] or (None,) * 3, call.input_grads[:3]
     count = blocks(max(width, value_width), tile["BLOCK_E"])
     arguments.update(t_query=t_query, t_key=t_key, t_value=t_value, grad=call.grad, FEATURE_BLOCKS=count)
     arguments.update(means=workspace(query, batches, queries, rows, 3), DUAL=call.order == DOUBLE_BACKWARD)

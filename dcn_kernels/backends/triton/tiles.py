@@ -21,6 +21,7 @@ TILES: dict[str, tuple[Tile, ...]] = {
         {"BLOCK_M": 64, "BLOCK_G": 64, "STEP_G": 32, "BLOCK_I": 16, "num_warps": 8, "num_stages": 1, "maxnreg": 255},
         {"BLOCK_M": 64, "BLOCK_G": 64, "STEP_G": 32, "BLOCK_I": 32, "num_warps": 8, "num_stages": 2},
     ),
+    "dropout_mask": ({"BLOCK": 1024},),
     "firing_strengths": ({"BLOCK_HEADS": 16},),
     "grouped_linear": ({"BLOCK_ROWS": 64, "BLOCK": 32, "num_warps": 8, "maxnreg": 255},),
     "parts": ({"BLOCK_PARTS": 32, "BLOCK": 64},),

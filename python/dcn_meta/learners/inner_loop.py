@@ -19,7 +19,7 @@ from dcn_meta.learners import memory
 from dcn_meta.learners.base import check_task
 from dcn_meta.learners.inputs import Tasks, check_inputs, check_targets, ordinary
 from dcn_meta.learners.losses import Loss, default_loss, mean_loss, takes_weights
-from dcn_meta.learners.network import NetworkLearner, Statistics, in_a_row
+from dcn_meta.learners.network import NetworkLearner, Statistics, in_a_row, rehearse_shared
 from dcn_meta.learners.optimizers import SGD, Adam, Memory, Optimizer, find_optimizer
 from dcn_meta.learners.selection import Selection
 from dcn_meta.learners.update_rule import Rates, Update, UpdateRule
@@ -286,13 +286,16 @@ class InnerLoopLearner(NetworkLearner[Adapted]):
         return is_plain and super()._can_replay(batch)
 
     def _rehearse(self, support_x: Any, support_y: Any, query_x: Any, *query_y: Any) -> Any:
-        support, queries = (call_with(self.embedding, x) for x in (support_x, query_x))
-        results = [call_with(self.net, support), call_with(self.net, queries), self._rehearse_start(support)]
-        losses = self.loss if self.inner_loss is None else self.inner_loss, self.loss
-        for loss, output, target in zip(losses, results[:2], (support_y, *query_y), strict=False):
-            if loss is not default_loss:
-                results.append(loss(output, target, **({"weights": self._adapted()} if takes_weights(loss) else {})))
-        return results
+        def one_pass(x: Any, loss: Loss, *target: Any) -> Any:
+            output = call_with(self.net, x)
+            if loss is default_loss or not target:
+                return output
+            return output, loss(output, *target, **({"weights": self._adapted()} if takes_weights(loss) else {}))
+
+        support, queries = (rehearse_shared(self.embedding, x) for x in (support_x, query_x))
+        with torch.enable_grad():
+            inner = one_pass(support, self.loss if self.inner_loss is None else self.inner_loss, support_y)
+        return inner, one_pass(queries, self.loss, *query_y), self._rehearse_start(support)
 
     def _rehearse_start(self, support: Any) -> Any:
         """The same for the networks that `start` runs."""

@@ -14,7 +14,7 @@ from dcn_meta.learners.context import gaussian, generated_layers, lent
 from dcn_meta.learners.inputs import Tasks, check_inputs
 from dcn_meta.learners.losses import Loss, default_loss
 from dcn_meta.learners.metric import Comparison, MetricLearner, cosine_attention, log_probabilities
-from dcn_meta.learners.network import Statistics, in_a_row
+from dcn_meta.learners.network import Statistics, in_a_row, rehearse_shared
 
 
 @dataclass(frozen=True)
@@ -113,10 +113,9 @@ class LGMNet(MetricLearner[Generated]):
         return in_a_row(self._standalone(self.embedding, task, state.embedding_statistics), _LogMean(networks))
 
     def _rehearse(self, support_x: Any, support_y: Any, query_x: Any, *query_y: Any) -> Any:
-        support, queries = (call_with(self.embedding, x) for x in (support_x, query_x))
-        return super()._rehearse(support, support_y, queries), None if self.encoder is None else call_with(
-            self.encoder, support
-        )
+        support, queries = (rehearse_shared(self.embedding, x) for x in (support_x, query_x))
+        codes = None if self.encoder is None else call_with(self.encoder, support)
+        return codes, super()._rehearse(support, support_y, queries)
 
     def _codes(self, mean: Tensor, log_variance: Tensor, samples: int) -> Tensor:
         """`[networks, layers, T, code_size]`"""

@@ -16,10 +16,9 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from dcn_kernels.tasks import trees
 from dcn_kernels.tasks.norms import Choice
-from dcn_kernels.tasks.runner import call_with
 from dcn_meta.learners.inputs import Tasks, check_inputs, check_targets
 from dcn_meta.learners.losses import Loss, default_loss
-from dcn_meta.learners.network import NetworkLearner, Statistics
+from dcn_meta.learners.network import NetworkLearner, Statistics, rehearse_shared
 
 
 class MetricLearner[State](NetworkLearner[State], ABC):
@@ -100,7 +99,7 @@ class MetricLearner[State](NetworkLearner[State], ABC):
         return self.training and self.ways is not None and self.loss is default_loss and super()._can_replay(batch)
 
     def _rehearse(self, support_x: Any, support_y: Any, query_x: Any, *query_y: Any) -> Any:
-        return [call_with(self.net, x) for x in (support_x, query_x)]
+        return [rehearse_shared(self.net, x) for x in (support_x, query_x)]
 
     def _keys(self, x: Tasks, y: Tasks, weights: Mapping[str, Any] | None = None) -> tuple[Tensor, Statistics]:
         """The support sets' features `[T, N, D]`, and the network's statistics."""

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from dcn_kernels import backends, tasks
 from dcn_kernels.tasks import trees
 from dcn_kernels.tasks.norms import NORMS, Choice, Source, check_choice
+from dcn_kernels.tasks.runner import call_with
 from dcn_kernels.tasks.snapshots import exclusive
 from dcn_kernels.tasks.standalone import standalone
 from dcn_meta.learners import memory
@@ -201,6 +202,12 @@ class Predictor(nn.Sequential):
         for module in rest:
             x = module(**x) if isinstance(x, Mapping) else module(*x) if type(x) in (tuple, list) else module(x)
         return x
+
+
+def rehearse_shared(net: nn.Module, x: Any) -> Any:
+    """What `NetworkLearner._run_shared` does, for one task."""
+    output = x if type(net) is nn.Identity else call_with(net, x)
+    return tuple(output) if type(output) is list else output
 
 
 def in_a_row(*modules: nn.Module) -> nn.Module:

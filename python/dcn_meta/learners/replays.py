@@ -7,8 +7,9 @@ made only of torch's layers and ours needs no more rehearsals, for as long as no
 
 from __future__ import annotations
 
+import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,13 +18,13 @@ from torch import Tensor, nn
 from dcn_kernels import internals
 from dcn_kernels.graphs.capture import Captured
 from dcn_kernels.graphs.cuda import is_capturing
-from dcn_kernels.graphs.trace import Trace
+from dcn_kernels.graphs.trace import Trace, Untraceable
 from dcn_kernels.nn import DCNLayer, GeneratedLayer
 from dcn_kernels.tasks import trees
 from dcn_kernels.tasks.norms import NORMS, STOCK_FORWARDS
 from dcn_kernels.tasks.runner import as_written, keeps_tensors
 from dcn_kernels.tasks.snapshots import Attributes, Circumstances, exclusive
-from dcn_kernels.tasks.weights import Assigned
+from dcn_kernels.tasks.weights import Assigned, Place
 from dcn_meta.learners.groups import Finished, can_finish_early, reach
 from dcn_meta.learners.stock import Stock
 
@@ -32,6 +33,8 @@ PATIENCE = 2
 
 _MOST_KINDS = 4
 _RECORDING_CALLS, _WORTHWHILE = 3, 20
+
+_log = logging.getLogger("dcn_kernels.replays")
 
 Batch = tuple[Any, ...]
 
@@ -126,6 +129,7 @@ class Replays:
             kind.stock = Stock.of(learner)
             kind.may_be_stock = kind.stock is not None
         if kind.captured.obstacle or kind.rehearsals - kind.replays > _RECORDING_CALLS:
+            _log.info("%s is not replayed: %s", type(learner).__name__, kind.captured.obstacle or "it keeps changing")
             kind.back_off()
 
         def with_graph() -> list[Tensor | None]:
@@ -179,33 +183,50 @@ def _alias(parameter: nn.Parameter) -> nn.Parameter:
 
 def can_rehearse(modules: list[nn.Module]) -> bool:
     """False if they have code that a rehearsal would run once too often."""
-    if any(internals.has_hooks(module) or module in keeps_tensors for module in modules):
-        return False
-    return all(type(module).forward in STOCK_FORWARDS for module in modules if isinstance(module, NORMS))
+    return not any(internals.has_hooks(module) or module in keeps_tensors for module in modules)
 
 
 def _rehearse(learner: Any, batch: Batch, circumstances: Circumstances, earlier: Trace | None) -> Trace | None:
     """The torch calls that the user's code makes on one task. None if it does anything that a replay would not."""
-    if not can_rehearse(modules := circumstances.modules):
-        return None
-    switched = [module for module in modules if not learner.training or isinstance(module, NORMS)]
-    values: list[Any] = [((vars(module), "training"), False) for module in switched]
     try:
-        with as_written(), torch.inference_mode(False), torch.enable_grad():
-            inputs = earlier.inputs if earlier else [x[0].clone() for x in trees.tensors(batch)]
-            task = trees.with_tensors(batch, inputs)
-            with Trace(inputs, earlier) as trace:
-                for layer in (module for module in modules if isinstance(module, DCNLayer | GeneratedLayer)):
-                    values.append(((vars(layer), "tiles"), next(layer.parameters()).new_zeros(layer.form.size)))
-                with Assigned(values):
-                    attributes = Attributes(modules)
-                    try:
-                        results = learner._rehearse(*task)
-                    finally:
-                        changes = attributes.restore()
-        trace.note(results)
-    except Exception:
+        try:
+            trace = _trace(learner, batch, circumstances.modules, earlier)
+        finally:
+            has_drawn = circumstances.reseed()
+        if has_drawn:
+            raise Untraceable("it draws from Python's or NumPy's random generator")
+    except Exception as error:
+        _log.info("%s is not replayed: %s", type(learner).__name__, str(error))
         return None
-    finally:
-        has_drawn = circumstances.reseed()
-    return None if changes or has_drawn else trace
+    return trace
+
+
+def _trace(learner: Any, batch: Batch, modules: list[nn.Module], earlier: Trace | None) -> Trace:
+    if not can_rehearse(modules):
+        raise Untraceable("it has hooks, or keeps tensors of its passes")
+    tracked = learner._tracks_gradients()
+    with as_written(), torch.inference_mode(False), torch.set_grad_enabled(tracked):
+        inputs = earlier.inputs if earlier else [x[0].clone() for x in trees.tensors(batch)]
+        task = trees.with_tensors(batch, inputs)
+        with Trace(inputs, earlier) as trace, Assigned(_for_rehearsal(modules, learner.training)):
+            attributes = Attributes(modules)
+            try:
+                results = learner._rehearse(*task)
+            finally:
+                changes = attributes.restore()
+    trace.note(results)
+    if changes:
+        raise Untraceable(f"it sets its attribute {changes[0][1]}")
+    return trace
+
+
+def _for_rehearsal(modules: list[nn.Module], training: bool) -> Iterator[tuple[Place, Any]]:
+    """The modes that the modules have in a real pass, and stand-ins for what such a pass lends them or changes."""
+    for module in modules:
+        if not training or (isinstance(module, NORMS) and type(module).forward in STOCK_FORWARDS):
+            yield (vars(module), "training"), False
+        elif isinstance(module, NORMS):
+            buffers = internals.tensor_tables(module)[1]
+            yield from (((buffers, name), x.clone()) for name, x in buffers.items() if x is not None)
+        if isinstance(module, DCNLayer | GeneratedLayer):
+            yield (vars(module), "tiles"), next(module.parameters()).new_zeros(module.form.size)

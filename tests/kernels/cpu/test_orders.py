@@ -6,7 +6,7 @@ from torch.autograd import gradcheck, gradgradcheck
 
 import dcn_kernels as dk
 from dcn_kernels.backends import cpu
-from support.ops import AWKWARD, MAKERS, SMALL, Case, assert_agree, make_case, three_orders
+from support.ops import AWKWARD, MAKERS, SMALL, Case, assert_agree, dropout_case, fixed_seeds, make_case, three_orders
 from support.table import TABLE, table_case
 from support.threads import threads
 
@@ -88,6 +88,7 @@ def large_case(name, tasks):
             lambda x, w: dk.capsule_route(x, w, 1),
             [randn(tasks, 600, 19, 1, 1), randn(19, 1, 2) / 90],
         ),
+        "dropout_mask": lambda: (dropout_case().function, [randn(tasks, 301, 103)]),
         "firing_strengths": lambda: (dk.firing_strengths, [randn(tasks, 500, 4)]),
         "task_conv2d": lambda: (
             lambda *tensors: dk.task_conv2d(*tensors, padding=1),
@@ -113,6 +114,10 @@ def large_case(name, tasks):
             lambda *tensors: dk.attention(*tensors, is_causal=tasks > 1, enable_gqa=True),
             [randn(tasks, 2, 301, 19), randn(tasks, 1, 277, 19), randn(tasks, 1, 277, 70)],
         ),
+        "attention_dropout": lambda: (
+            fixed_seeds()(lambda *tensors: dk.attention(*tensors, None, 0.3, tasks > 1, enable_gqa=True)),
+            [randn(tasks, 2, 131, 19), randn(tasks, 1, 117, 19), randn(tasks, 1, 117, 10)],
+        ),
         "wide_linear": lambda: (
             dk.task_linear,
             [randn(tasks, 4 * tasks, 608), randn(tasks, 530, 608), randn(tasks, 530)],
@@ -136,7 +141,16 @@ def large_case(name, tasks):
     return Case(function, inputs)
 
 
-LARGE = [*MAKERS, "shared_decoder_mix", "pointwise_route", "winograd", "strided_conv", "pooled_norm"]
+LARGE = [
+    *MAKERS,
+    "dropout_mask",
+    "attention_dropout",
+    "shared_decoder_mix",
+    "pointwise_route",
+    "winograd",
+    "strided_conv",
+    "pooled_norm",
+]
 LARGE += ["wide_linear", "borderline_linear", "few_pixels", "whole_panels"]
 
 

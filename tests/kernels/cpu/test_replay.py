@@ -168,7 +168,7 @@ def test_a_loop_overwrites_what_it_is_the_last_to_read(monkeypatch):
     places, place = [], arena.place
     monkeypatch.setattr(arena, "place", lambda steps, own: (place(steps, own), places.extend(x.start for x in own)))
     assert_replays(lambda x: ((x * 2 + 1).relu() * x + 3).sum(), lambda: torch.randn(1, 40, 40))
-    assert len(places) > len(set(places)) == 1
+    assert len(places) > len(set(places)) == 2  # the second is the sum's
     assert_replays(lambda x: ((y := x * 2) + y.T).sum(0), lambda: torch.randn(1, 40, 40))
 
 
@@ -198,5 +198,6 @@ def test_a_small_network_replays_with_few_calls_of_torch(monkeypatch):
         return weight
 
     assert_replays(step, lambda: torch.randn(2, 4, 8, 8))
-    assert bound[-1]
-    assert not [step for step in bound[-1] if isinstance(step, Operator)]
+    *steps, _copy_out = bound[-1]
+    assert steps
+    assert not [step for step in steps if isinstance(step, Operator)]

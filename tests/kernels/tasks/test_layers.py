@@ -7,7 +7,10 @@ from typing import NamedTuple
 
 import pytest
 import torch
+import torch.nn.functional as fn
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
 
 import dcn_kernels as dk
 from support.networks import Custom, assert_runs_as_a_loop, assert_same_to_second_order, task_by_task, task_values
@@ -155,3 +158,90 @@ def test_threads_that_share_a_module_do_not_see_each_others_weights():
 def test_bad_arguments(weights, x, message):
     with pytest.raises(ValueError, match=message):
         dk.tasks.run(nn.Linear(3, 1), weights, x)
+
+
+@pytest.mark.parametrize("permutation", [(0, 1, 2, 3), (0, 3, 1, 2)])
+def test_a_large_dropout(permutation, together):
+    def run(m, x):
+        x = x.permute(permutation) * 1
+        y = fn.dropout(x, 0.25)
+        x += 1
+        return y
+
+    x = (1 + torch.rand(3, 8, 9, 10, 11, dtype=torch.float64)).requires_grad_()
+    y = dk.tasks.run(Custom(run), {}, x)
+    kept, inputs = y != 0, x.permute(0, *(axis + 1 for axis in permutation))
+    assert_same_to_second_order(y, inputs * kept / 0.75, [x])
+    assert kept.double().mean() == pytest.approx(0.75, abs=0.01)
+    assert (kept[0] & kept[1]).double().mean() == pytest.approx(0.75**2, abs=0.02)
+
+
+def fills_by_index(m, x):
+    output = torch.zeros(len(x), 5, dtype=x.dtype)
+    column = output[:, 0]
+    output[:, 1:4] = m.layer(x)
+    output[:, 0] += m.layer(x)[:, 1].sin()
+    return output * column[:, None]
+
+
+def accumulates(m, x):
+    total = torch.ones(3, dtype=x.dtype)
+    for row in x:
+        total += m.layer(row).tanh()
+    return total
+
+
+def scatters_a_column(m, x):
+    y = m.layer(x)
+    return torch.select_scatter(y, 2 * y[:, 0].sin(), -1, -1)
+
+
+class Halved(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is fn.linear:
+            return fn.linear(args[0], args[1].as_subclass(torch.Tensor)) / 2
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def has_a_subclass(m, x):
+    return fn.linear(m.layer(x), torch.eye(3, dtype=x.dtype).as_subclass(Halved))
+
+
+def has_a_causal_bias(m, x):
+    y = m.layer(x)[None, None]
+    with sdpa_kernel(SDPBackend.MATH):
+        return fn.scaled_dot_product_attention(y[:, :, 1:], y, y, causal_lower_right(3, 4))
+
+
+def asks_for_its_graph(m, x):
+    y = m.layer(x)
+    return y if y.grad_fn is None else y.sin()
+
+
+@pytest.mark.parametrize(
+    "run", [fills_by_index, accumulates, scatters_a_column, has_a_subclass, has_a_causal_bias, asks_for_its_graph]
+)
+def test_what_vmap_alone_gets_wrong_or_refuses(run, together):
+    assert_runs_as_a_loop(Custom(run, layer=nn.Linear(2, 3)), 2)
+
+
+@pytest.mark.skipif(not hasattr(fn, "linear_cross_entropy"), reason="this torch lacks it")
+def test_a_chunked_linear_cross_entropy():
+    def run(m, x):
+        return fn.linear_cross_entropy(x, m.layer.weight, torch.arange(4) % 3, options=m.options)
+
+    net, x = Custom(run, layer=nn.Linear(2, 3, False), options=None).double(), torch.randn(3, 4, 2).double()
+    values = task_values(net, 3)
+    expected, net.options = task_by_task(net, values, x), nn.LinearCrossEntropyOptions(batch_chunk_size=2)
+    assert_same_to_second_order(dk.tasks.run(net, values, x), expected, list(values.values()))
+
+
+def test_a_mask_that_is_written_through_numpy(together):
+    def run(m, x):
+        y, mask = m.layer(x), torch.zeros(16, 16, dtype=x.dtype)
+        scores = y @ y.mT + mask
+        mask.numpy()[:, ::2] = -9
+        return scores.softmax(-1) @ y
+
+    assert_runs_as_a_loop(Custom(run, layer=nn.Linear(2, 3)), 16, 2)

@@ -16,7 +16,7 @@ CASES = (*MODELS, *IMAGES)
 PRODUCTS = ("grouped_linear", "decoder_mix", "task_conv2d", "task_linear", "conv_relu_pool", "attention")
 # Compiling every case takes ten minutes, so the quick run has one for each op: the papers' own, if there is one.
 ONE_EACH = [name for name in CASES if "dcn4" in name]
-ONE_EACH += ["activation gated", "attention causal", "task_layer_norm transformer", "tile_norm resized"]
+ONE_EACH += ["activation gated", "attention causal", "dropout_mask", "task_layer_norm transformer", "tile_norm resized"]
 QUICK = {
     *((name, "ieee", 80) for name in ONE_EACH),
     ("decoder_mix dcn4", "tf32", 90),

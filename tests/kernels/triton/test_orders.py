@@ -10,7 +10,7 @@ import torch
 import dcn_kernels as dk
 from dcn_kernels.backends.triton.tiles import TILES
 from support.devices import DEVICE, GPU
-from support.ops import AWKWARD, FUNCTIONS, MAKERS, SMALL, Case, assert_agree, make_case
+from support.ops import AWKWARD, FUNCTIONS, MAKERS, SMALL, Case, assert_agree, dropout_case, make_case
 from support.table import TABLE, table_case
 from support.triton_cases import (
     attention_case,
@@ -55,8 +55,9 @@ LARGER_THAN_A_TILE = {
     "tile_norm": lambda: random_case(dk.tile_norm, (2, 2, 40, 55), (2,), (2,), size=(9, 130)),
     "conv_relu_pool": lambda: block_case((2, 3, 4, 7, 9), 65, 3, pool="max"),
     "activation": lambda: random_case(dk.activation, (3, 700), function="silu"),
+    "dropout_mask": lambda: dropout_case(3, 37, 41),
     "task_layer_norm": lambda: random_case(dk.task_layer_norm, (2, 19, 131), (2, 131), (2, 131)),
-    "attention": lambda: attention_case((1, 2, 37, 66), (1, 35), 65, masked=True, is_causal=True),
+    "attention": lambda: attention_case((1, 2, 37, 66), (1, 35), 65, masked=True, is_causal=True, dropout_p=0.3),
 }
 
 

@@ -15,7 +15,7 @@ from torch import nn
 
 from dcn_kernels.backends import cpu
 from dcn_kernels.graphs import stretches
-from dcn_meta import MAML
+from dcn_meta import MAML, ProtoNet
 from dcn_meta.learners import memory, replays
 from dcn_meta.learners.on_features import OnFeatures
 from dcn_meta.learners.stock import Stock
@@ -131,7 +131,8 @@ def test_an_abandoned_recording_updates_running_statistics_once(monkeypatch):
     assert not any(assert_as_without_replays(monkeypatch, make_with_outsider, [episodes(4) for _ in range(CALLS)]))
 
 
-def test_derivatives_by_the_input(monkeypatch):
+@pytest.mark.parametrize("evaluate", [False, True])
+def test_derivatives_by_the_input(evaluate, monkeypatch):
     def run(m, x):
         y = m.body(x := x.clone().requires_grad_())
         return y + torch.autograd.grad(y.sum(), x, create_graph=True)[0][:, :3]
@@ -139,7 +140,56 @@ def test_derivatives_by_the_input(monkeypatch):
     def make():
         return MAML(Custom(run, body=nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3))).double(), 2, 0.1)
 
-    assert assert_as_without_replays(monkeypatch, make, [episodes(4) for _ in range(CALLS)])[-1]
+    assert assert_as_without_replays(monkeypatch, make, [episodes(4) for _ in range(CALLS)], evaluate=evaluate)[-1]
+
+
+@pytest.mark.parametrize("method", [MAML, functools.partial(ProtoNet, ways=3)])
+@pytest.mark.parametrize("form", [lambda x: {"input1": x, "input2": -x}, lambda x: (x, -x)], ids=["dict", "tuple"])
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_several_inputs(form, method, monkeypatch):
+    labels = torch.arange(3).repeat(2, 2)
+    batches = [(form(x), labels, form(queries), y) for x, _, queries, y in (episodes(4) for _ in range(CALLS))]
+    assert assert_as_without_replays(monkeypatch, lambda: method(nn.Bilinear(4, 4, 3).double()), batches)[-1]
+
+
+class NormWithActivation(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x).tanh() * (SETTINGS["gain"] if self.training else 1)
+
+
+def test_a_norm_with_its_own_forward(monkeypatch):
+    def between(learner, index):
+        SETTINGS["gain"] = 1 + (index >= CALLS)
+
+    def make():
+        return MAML(nn.Sequential(nn.Linear(4, 5), NormWithActivation(5), nn.Linear(5, 3)).double(), 2, 0.1)
+
+    assert assert_as_without_replays(monkeypatch, make, [episodes(4) for _ in range(CALLS + 2)], between)[CALLS - 1]
+
+
+@pytest.mark.parametrize("evaluate", [False, True])
+@pytest.mark.parametrize("is_tracked", [lambda y: torch.is_grad_enabled(), lambda y: y.requires_grad])
+def test_code_that_runs_without_gradients_is_never_stale(is_tracked, evaluate, monkeypatch):
+    def run(m, x):
+        y = m.layer(x)
+        with torch.set_grad_enabled(evaluate and torch.is_grad_enabled()):
+            shift = y * 1 if is_tracked(y * 1) else y / SETTINGS["temperature"]
+        return y + shift
+
+    def between(learner, index):
+        SETTINGS["temperature"] = 1 + (index >= CALLS)
+
+    def make():
+        return MAML(Custom(run, layer=nn.Linear(4, 3)).double())
+
+    batches = [episodes(4) for _ in range(CALLS + 2)]
+    assert assert_as_without_replays(monkeypatch, make, batches, between, evaluate=evaluate)[CALLS - 1]
+
+
+def test_the_log_says_why_a_learner_is_not_replayed(caplog):
+    caplog.set_level("INFO", "dcn_kernels")
+    history(lambda: MAML(Custom(takes_an_address, layer=nn.Linear(4, 3)).double()), [episodes(4)] * 4)
+    assert "MAML is not replayed: it calls data_ptr" in caplog.text
 
 
 def test_a_leaf_from_outside_gets_its_gradient():
@@ -324,6 +374,7 @@ def stores(m, x):
         lambda m, x: m.layer(x) * (1 + bool(torch.zeros(4).double().add_(x[0]).sum() > 0)),
         reads_a_constant_that_it_overwrote,
         takes_an_address,
+        lambda m, x: m.layer(torch.as_strided_scatter(x.clone(), x[0].sin(), (4,), (1,), 0)),
         stores,
     ],
 )
