@@ -54,8 +54,9 @@ def in_function_forward() -> bool:
 
 
 def overrides_functions(kind: Any) -> bool:
-    """Whether a tensor-like class has a `__torch_function__` that does anything."""
-    return kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+    """Whether torch would now call the `__torch_function__` of a tensor-like class."""
+    is_disabled = kind.__torch_function__ is torch._C._disabled_torch_function_impl
+    return torch._C._is_torch_function_enabled() and not is_disabled
 
 
 def as_plain_mask(mask: Any, device: torch.device) -> Tensor:
@@ -108,6 +109,12 @@ class OutsideTransform:
 def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     """The innermost `saved_tensors_hooks`, as (pack, unpack)."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
+
+
+def replace_saved_tensor_hooks(hooks: tuple[Callable[..., Any], Callable[..., Any]]) -> None:
+    """Puts these in place of the innermost `saved_tensors_hooks`, until that context ends."""
+    torch._C._autograd._pop_saved_tensors_default_hooks()
+    torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 def checkpoint_frame(hooks: tuple[Callable[..., Any], Callable[..., Any]]) -> Any:

@@ -55,6 +55,7 @@ class Recording(Watch):
     def replayer[Result](self, result: Result) -> Callable[[], Result]:
         """A function that repeats the step and gives a copy of its `result`, which is then a temporary as any other."""
         views, copies = [self._view(x) for x in trees.tensors(result)], list[Tensor]()
+        kinds = [type(x) for x in trees.tensors(result)]
         layout = trees.map_tensors(lambda x: x.new_empty(0), result)
 
         def copy_out(*sources: Tensor) -> Callable[[], object]:
@@ -63,7 +64,7 @@ class Recording(Watch):
         def replay() -> Result:
             try:
                 self._program.run()
-                return trees.with_tensors(layout, copies)
+                return trees.with_tensors(layout, map(_as_kind, copies, kinds))
             finally:
                 copies.clear()
 
@@ -109,6 +110,10 @@ class Recording(Watch):
             func, arguments = aten.clone.default, ((View.constant(result.clone()),), {}, arguments[2])
         loops = [] if fused("cpu").unavailable() else as_loops(func, *arguments)
         self._add(loops or [_operator(func, arguments, new)])
+
+
+def _as_kind(x: Tensor, kind: type[Tensor]) -> Tensor:
+    return x if kind is Tensor else x.as_subclass(kind)
 
 
 def _operator(func: Any, arguments: tuple[Any, ...], new: list[View]) -> Operator:

@@ -74,6 +74,8 @@ def _obstacle(layer: Layer, modules: Mapping[str, nn.Module]) -> str | None:
         return "its hooks would be lost; add them afterwards"
     own = set(layer.parameters())
     for name, module in modules.items():
+        if isinstance(module, nn.MultiheadAttention) and module.out_proj is layer:
+            return f"{_label(name, module)} reads its weight without calling it"
         if module is not layer and not own.isdisjoint(module.parameters(recurse=False)):
             return f"its parameters are tied to those of {_label(name, module)}"
     return None

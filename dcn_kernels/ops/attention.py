@@ -102,13 +102,14 @@ def attention(
 
 def _broadcast(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
-    columns = [set(sizes) - {1} for sizes in zip(*((1,) * (rank - len(s)) + tuple(s) for s in shapes), strict=True)]
-    if any(len(sizes) > 1 for sizes in columns):
+    aligned = ((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes)
+    columns = [[size for size in sizes if size != 1] or [1] for sizes in zip(*aligned, strict=True)]
+    if any(size != sizes[0] for sizes in columns for size in sizes):
         raise ValueError(
             f"the batch and head axes of query, key and value do not broadcast: {[list(s) for s in shapes]}; "
             "for keys and values with fewer heads, pass enable_gqa=True"
         )
-    return tuple(min(sizes, default=1) for sizes in columns)
+    return tuple(sizes[0] for sizes in columns)
 
 
 def _folded(x: Tensor, batch: Shape, heads: int) -> Tensor:

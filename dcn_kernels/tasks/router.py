@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import torch.nn.functional as fn
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
@@ -32,6 +31,8 @@ _RESHAPES = {
     *(torch.reshape, torch.flatten, torch.ravel),
 }
 _OURS = {Tensor, Pending, torch.nn.Parameter}
+_SAVE_AS_IT_IS = Tensor.detach, lambda x: x
+_DROPOUTS = {fn.dropout, fn.scaled_dot_product_attention, fn.multi_head_attention_forward}
 _EXPORTS = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}  # after which the router cannot see writes
 _FACTORIES = {
     getattr(owner, form.format(name))
@@ -89,16 +90,18 @@ class Router(TorchFunctionMode):
         if func in METADATA:
             return ask(func, args, kwargs)
         try:
-            if internals.saved_tensor_hooks() == self._hooks:
-                return _as_given(self._noted(self._route(func, Pending in types, args, kwargs)), args)
-            # Activation checkpointing would run the network again without the tasks' weights, so it saves nothing.
-            if self.axis.is_batched and self.ledger.spans_tasks and not self.has_weights:
-                raise Unbatchable("it uses activation checkpointing")
-            with saved_tensors_hooks(*(self._hooks or (Tensor.detach, lambda x: x))):
-                return _as_given(self._noted(self._route(func, Pending in types, args, kwargs)), args)
+            if internals.saved_tensor_hooks() not in (self._hooks, _SAVE_AS_IT_IS):
+                self._undo_checkpoint()
+            return _as_given(self._noted(self._route(func, Pending in types, args, kwargs)), args)
         except Exception as error:
             self.error = error
             raise
+
+    def _undo_checkpoint(self) -> None:
+        """Activation checkpointing would run the network again without the tasks' weights, so it is turned off."""
+        if self.axis.is_batched and self.ledger.spans_tasks and not self.has_weights:
+            raise Unbatchable("it uses activation checkpointing")
+        internals.replace_saved_tensor_hooks(self._hooks or _SAVE_AS_IT_IS)
 
     def _noted(self, result: Any) -> Any:
         if self.axis.is_batched:
@@ -119,6 +122,8 @@ class Router(TorchFunctionMode):
                 self._noted(pending.resolve())
 
     def _route(self, func: Any, has_pending: bool, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in _DROPOUTS and not self.axis.is_batched and internals.in_function_forward():
+            return func(*args, **kwargs)  # a reentrant checkpoint's backward pass will draw torch's masks again
         innermost = self.axis.is_innermost()
         if (route := FUSING_ROUTES.get(func)) and (innermost or func in NORM_FUNCTIONS):
             result = route(

@@ -313,12 +313,8 @@ def _set_requires_grad(router: Router, x: Tensor, requires_grad: bool = True) ->
     return x
 
 
-def _requires_grad(router: Router, x: Tensor) -> Any:
-    return router.axis.held(x)[0].requires_grad
-
-
-def _grad_fn(router: Router, x: Tensor) -> Any:
-    return router.axis.held(x)[0].grad_fn
+def _graph_attribute(name: str, router: Router, x: Tensor) -> Any:
+    return getattr(router.axis.held(x)[0], name)
 
 
 def _grad(router: Router, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:
@@ -341,6 +337,7 @@ def _grad(router: Router, outputs: Any, inputs: Any, grad_outputs: Any = None, *
         )
 
 
+_GRAPH_ATTRIBUTES = "requires_grad", "grad_fn", "is_leaf"  # which `vmap` hides
 _READS = (Tensor.__bool__, Tensor.item, Tensor.tolist, Tensor.__int__, Tensor.__float__, Tensor.__index__)
 
 ROUTES: dict[Any, Callable[..., Any]] = {
@@ -360,8 +357,7 @@ ROUTES: dict[Any, Callable[..., Any]] = {
     Tensor.contiguous: _contiguous,
     Tensor.requires_grad_: _set_requires_grad,
     Tensor.requires_grad.__set__: _set_requires_grad,  # type: ignore[attr-defined]
-    Tensor.requires_grad.__get__: _requires_grad,  # type: ignore[attr-defined]
-    Tensor.grad_fn.__get__: _grad_fn,  # type: ignore[union-attr]
+    **{getattr(Tensor, name).__get__: partial(_graph_attribute, name) for name in _GRAPH_ATTRIBUTES},
     torch.autograd.grad: _grad,
     **{read: partial(_agreed_value, read) for read in _READS},
 }

@@ -30,8 +30,6 @@ _log = logging.getLogger("dcn_kernels.tasks")
 
 keeps_tensors: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 """The networks that have been seen to store a tensor of their forward pass in a container."""
-_fills_tensors: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-"""Those that have been seen to raise `SharedTarget`."""
 
 Arguments = tuple[Any, Any, Any, Any]
 """The weights, the input, the arguments of `then`, and the norms' given statistics."""
@@ -110,6 +108,7 @@ class _Runner:
         switched = (module for module in self.modules.values() if evaluate and module.training)
         self.with_own_train = [module for module in switched if type(module).train is not nn.Module.train]
         self.grad_enabled, self.kept_graph = torch.is_grad_enabled(), False
+        self.spreads = False
 
     def run(self, arguments: Arguments) -> tuple[Any, Any]:
         is_listed = isinstance(arguments[1], TaskList)
@@ -141,8 +140,8 @@ class _Runner:
                 error.__traceback__ = None  # through the router it is a cycle, which keeps callers' tensors alive
                 attributes.restore()
                 self.ledger.batches.clear()
-                if isinstance(error, SharedTarget) and self.net not in _fills_tensors:
-                    _fills_tensors.add(self.net)
+                if isinstance(error, SharedTarget) and not self.spreads:
+                    self.spreads = True
                     return self._try_together(arguments)
                 if not fuse or isinstance(error, Unbatchable):
                     self.reason = str(error)
@@ -156,7 +155,7 @@ class _Runner:
         with internals.vmap_scope(tasks):
             axis = TaskAxis(tasks)
             weights, inputs = map(trees.tensors, arguments[:2])
-            router = Router(axis, self.ledger, fuse, inputs, weights, self._own_tensors, self.net in _fills_tensors)
+            router = Router(axis, self.ledger, fuse, inputs, weights, self._own_tensors, self.spreads)
             found = self._batched_call(router, inputs, arguments, attributes)
             self.ledger.begin(None)
             if router.escaped():

@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import dcn_kernels as dk
+from support.networks import Custom
 from support.ops import FUNCTIONS, Case, assert_agree, three_orders
 from support.peak_bytes import PeakBytes
 
@@ -81,6 +82,12 @@ def test_attention_drops_weights_independently(dropout):
         assert x.mean().abs() < 4 / x.numel() ** 0.5
     for axis in (3, 4):
         assert noise.sum(axis).var() == pytest.approx(256, rel=0.05)
+
+
+def test_attention_exports_for_any_batch():
+    net, x = Custom(lambda m, x: dk.attention(x, x, x)), randn(5, 2, 3, 4)
+    program = torch.export.export(net, (x[:2],), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    torch.testing.assert_close(program.module()(x), net(x))
 
 
 def test_attention_that_drops_every_weight():

@@ -45,7 +45,7 @@ def mean_in_groups(objective: Objective, learner: nn.Module, batch: tuple[Any, .
         if not reached or not reached <= set(leaves):  # the loss uses some other tensor that needs a gradient
             unfinished.append(share)
             continue
-        for index, grad in enumerate(torch.autograd.grad(share, leaves, retain_graph=is_older, allow_unused=True)):
+        for index, grad in enumerate(outer_gradients(share, leaves, retain_graph=is_older)):
             total = totals[index]
             totals[index] = total if grad is None else grad if total is None else total + grad
         values.append(share.detach())
@@ -61,9 +61,15 @@ def mean_in_groups(objective: Objective, learner: nn.Module, batch: tuple[Any, .
         with circumstances.again():
             total = torch.stack(list(shares(own))).sum()
         wanted = [*parameters, *(x for x in trees.tensors(own) if x.requires_grad)]
-        return list(torch.autograd.grad(total, wanted, create_graph=True, allow_unused=True))
+        return outer_gradients(total, wanted, create_graph=True)
 
     return Finished.apply(torch.stack(values).sum(), totals, with_graph, *parameters, *inputs)
+
+
+def outer_gradients(loss: Tensor, leaves: list[Any], **options: Any) -> list[Tensor | None]:
+    """What a backward pass would give that came after the caller's autocast block, as torch asks."""
+    with torch.autocast(loss.device.type, enabled=False):
+        return list(torch.autograd.grad(loss, leaves, allow_unused=True, **options))
 
 
 def can_finish_early(parameters: list[nn.Parameter], device: torch.device) -> bool:

@@ -25,7 +25,7 @@ from dcn_kernels.tasks.norms import NORMS, STOCK_FORWARDS
 from dcn_kernels.tasks.runner import as_written, keeps_tensors
 from dcn_kernels.tasks.snapshots import Attributes, Circumstances, exclusive
 from dcn_kernels.tasks.weights import Assigned, Place
-from dcn_meta.learners.groups import Finished, can_finish_early, reach
+from dcn_meta.learners.groups import Finished, can_finish_early, outer_gradients, reach
 from dcn_meta.learners.stock import Stock
 
 PATIENCE = 2
@@ -134,7 +134,7 @@ class Replays:
 
         def with_graph() -> list[Tensor | None]:
             with circumstances.again():
-                return list(torch.autograd.grad(method(*batch), parameters, create_graph=True, allow_unused=True))
+                return outer_gradients(method(*batch), parameters, create_graph=True)
 
         return Finished.apply(result, grads, with_graph, *parameters) if tracked else result
 
@@ -163,11 +163,11 @@ def _as_step(
         if is_older:
             raise _Outsider
         others = list(map(weakref.ref, leaves - set(aliases.values())))
-        grads, value = torch.autograd.grad(result, list(aliases.values()), allow_unused=True), result.detach()
+        grads, value = outer_gradients(result, list(aliases.values())), result.detach()
         del result, leaves  # with them goes any leaf that the network made, to take derivatives by its input
         if any(other() is not None for other in others):
             raise _Outsider
-        return value, list(grads)
+        return value, grads
 
     return step
 

@@ -80,3 +80,8 @@ def test_refusals(layers, message):
     nn.utils.parametrizations.weight_norm(net.project)
     with pytest.raises(ValueError, match=message):
         dk.nn.to_dcn(net, layers)
+
+
+def test_the_output_projection_of_attention_is_refused():
+    with pytest.raises(ValueError, match="reads its weight without calling it"):
+        dk.nn.to_dcn(nn.TransformerEncoderLayer(8, 2, 8), "*")

@@ -11,6 +11,7 @@ import torch.nn.functional as fn
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
+from torch.utils.checkpoint import checkpoint
 
 import dcn_kernels as dk
 from support.networks import Custom, assert_runs_as_a_loop, assert_same_to_second_order, task_by_task, task_values
@@ -205,7 +206,8 @@ class Halved(torch.Tensor):
 
 
 def has_a_subclass(m, x):
-    return fn.linear(m.layer(x), torch.eye(3, dtype=x.dtype).as_subclass(Halved))
+    weight = torch.eye(3, dtype=x.dtype).as_subclass(Halved)
+    return fn.linear(m.layer(x), weight.relu()) * weight.shape[0]
 
 
 def has_a_causal_bias(m, x):
@@ -216,7 +218,7 @@ def has_a_causal_bias(m, x):
 
 def asks_for_its_graph(m, x):
     y = m.layer(x)
-    return y if y.grad_fn is None else y.sin()
+    return y if y.grad_fn is None or y.is_leaf else y.sin()
 
 
 @pytest.mark.parametrize(
@@ -245,3 +247,34 @@ def test_a_mask_that_is_written_through_numpy(together):
         return scores.softmax(-1) @ y
 
     assert_runs_as_a_loop(Custom(run, layer=nn.Linear(2, 3)), 16, 2)
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
+
+
+def test_an_autograd_function_inside_a_checkpoint():
+    def inner(m, x):
+        return Square.apply(m.layer(x).sin())
+
+    layer, x = nn.Linear(2, 2).double(), torch.randn(3, 4, 2, dtype=torch.float64)
+    plain = Custom(inner, layer=layer)
+    net, values = Custom(lambda m, x: checkpoint(inner, m, x, use_reentrant=False), layer=layer), task_values(plain, 3)
+    assert_same_to_second_order(dk.tasks.run(net, values, x), task_by_task(plain, values, x), list(values.values()))
+
+
+@pytest.mark.parametrize(
+    "drop", [fn.dropout, lambda x: fn.scaled_dot_product_attention(*[torch.zeros_like(x)] * 2, x, dropout_p=0.5)]
+)
+def test_a_reentrant_checkpoint_draws_the_same_dropout_again(drop):
+    x = torch.rand(2, 1, 128, 64, dtype=torch.float64, requires_grad=True)
+    y = dk.tasks.run(Custom(lambda m, x: checkpoint(drop, x, use_reentrant=True)), {}, x)
+    (total := y.square().sum()).backward()
+    torch.testing.assert_close((x * x.grad).sum(), 2 * total)  # as y is linear in x

@@ -122,6 +122,33 @@ def test_replays_within_one_autocast_block_follow_the_weights():
     assert not torch.equal(after, before[-1])
 
 
+def test_the_outer_backward_pass_is_outside_autocast():
+    def run(m, x):
+        with torch.autocast("cpu", enabled=False):
+            return m.layer(x)
+
+    learner, batch, grads = ProtoNet(Custom(run, layer=nn.Linear(4, 9)), ways=3), episodes(4, dtype=torch.float32), []
+    batch[1] = torch.arange(3).repeat(2, 2)
+    for _ in range(CALLS):
+        with torch.autocast("cpu"):
+            loss = learner.meta_loss(*batch)
+        grads.append(torch.autograd.grad(loss, learner.net.layer.weight))
+    assert learner._replays.active
+    torch.testing.assert_close(grads, grads[:1] * CALLS)
+
+
+def test_a_network_with_dropout_that_fills_a_tensor(monkeypatch):
+    def run(m, x):
+        y = torch.zeros(len(x), 3, dtype=x.dtype)
+        y[:] = m.layer(fn.dropout(x))
+        return y
+
+    def make():
+        return MAML(Custom(run, layer=nn.Linear(4, 3)).double())
+
+    assert assert_as_without_replays(monkeypatch, make, [episodes(4) for _ in range(CALLS)])[-1]
+
+
 def test_an_abandoned_recording_updates_running_statistics_once(monkeypatch):
     outsider = nn.Parameter(torch.ones((), dtype=torch.float64))
 
