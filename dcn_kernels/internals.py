@@ -156,6 +156,11 @@ def tensors_in(tree: Any) -> Iterator[Tensor]:
             yield from tensors_in(branch)
 
 
+def same_generator(a: torch.Generator, b: torch.Generator) -> bool:
+    """The dispatcher may wrap one generator in several Python objects."""
+    return a._cdata == b._cdata  # type: ignore[attr-defined]
+
+
 def address(x: Tensor) -> int:
     return x.untyped_storage().data_ptr()
 

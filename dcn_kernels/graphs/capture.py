@@ -93,6 +93,7 @@ class Captured[Result]:
         if first.obstacle:
             return self._give_up(first.obstacle)
         second: Any = Watch(device) if graph else Recording(keep=True)
+        second.follow(first)
         surroundings = Surroundings(first, self._step, not self._is_ours)
         result = watched(second)
         if second.obstacle or first.outside.keys() != second.outside.keys():

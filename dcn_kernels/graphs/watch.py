@@ -14,6 +14,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from dcn_kernels import internals
 from dcn_kernels.internals import address, tensors_in
 from dcn_kernels.tasks.snapshots import exclusive
 
@@ -91,6 +92,13 @@ class Watch(TorchDispatchMode):
         self._own = {0}
         self._constant: set[int] = set()  # the memory whose values are the same in every call
         self._numbers: dict[int, Tensor] = {}  # Python's, which `vmap` makes CPU tensors; a launch takes them by value
+        self._generators: list[torch.Generator] = []  # besides torch's own
+        self._knows_generators = False
+        self._random_state = self._generator_states()
+
+    def follow(self, earlier: Watch) -> None:
+        """From now on, only the random generators that an earlier call used may be drawn from, and none may be set."""
+        self._generators, self._knows_generators = earlier._generators, True
         self._random_state = self._generator_states()
 
     @property
@@ -124,6 +132,8 @@ class Watch(TorchDispatchMode):
             return func(*args, **kwargs)
         if is_random := torch.Tag.nondeterministic_seeded in func.tags:
             self._check_generator()
+            for each in (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)):
+                self._follow_generator(each)
         result = func(*args, **kwargs)
         if is_random:
             self._random_state = self._generator_states()
@@ -165,7 +175,13 @@ class Watch(TorchDispatchMode):
 
     def _generator_states(self) -> list[Tensor]:
         on_gpu = [torch.cuda.get_rng_state(self.device)] if self.device.type == "cuda" else []
-        return [torch.get_rng_state(), *on_gpu]
+        return [torch.get_rng_state(), *on_gpu, *(each.get_state() for each in self._generators)]
+
+    def _follow_generator(self, generator: torch.Generator) -> None:
+        if not any(internals.same_generator(generator, each) for each in self._generators):
+            self._generators.append(generator)
+            if self._knows_generators:
+                self.obstacle = self.obstacle or "it makes a random generator"
 
     def _check_generator(self) -> None:
         """Setting the generator's state, as activation checkpointing does, is not an operator."""

@@ -409,3 +409,21 @@ def test_a_broken_capture_is_cleared_up(cuda_graph):
     cuda.internals.release_pool.assert_called_once()
     assert torch.cuda.graph.call_count == 2
     assert gc.isenabled()
+
+
+@pytest.mark.filterwarnings("ignore:dk.capture runs the step as it is")
+@pytest.mark.parametrize(
+    ("choose", "is_replayed"),
+    [(lambda own: own, True), (lambda own: own.manual_seed(1), False), (lambda _: torch.Generator(), False)],
+)
+def test_a_generator_of_ones_own(choose, is_replayed):
+    own, results = torch.Generator(), []
+
+    def step(x):
+        return x + torch.rand(3, generator=choose(own))
+
+    for function in (step, captured := dk.capture(step)):
+        own.manual_seed(0)
+        results.append([function(torch.rand(3, generator=own)) for _ in range(7)])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert captured.active == is_replayed

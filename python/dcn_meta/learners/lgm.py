@@ -112,6 +112,11 @@ class LGMNet(MetricLearner[Generated]):
         ]
         return in_a_row(self._standalone(self.embedding, task, state.embedding_statistics), _LogMean(networks))
 
+    def _can_replay(self, batch: tuple[Tasks, ...]) -> bool:
+        """Evaluation seeds a generator for the samples that it draws."""
+        draws = self.weight_samples or self.encoder is None
+        return (self.training or not draws) and super()._can_replay(batch)
+
     def _rehearse(self, support_x: Any, support_y: Any, query_x: Any, *query_y: Any) -> Any:
         support, queries = (rehearse_shared(self.embedding, x) for x in (support_x, query_x))
         codes = None if self.encoder is None else call_with(self.encoder, support)

@@ -14,8 +14,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from dcn_kernels import internals
 from dcn_kernels.tasks import trees
 from dcn_kernels.tasks.norms import Choice
+from dcn_kernels.tasks.snapshots import exclusive
+from dcn_kernels.tasks.weights import Assigned
 from dcn_meta.learners.inputs import Tasks, check_inputs, check_targets
 from dcn_meta.learners.losses import Loss, default_loss
 from dcn_meta.learners.network import NetworkLearner, Statistics, rehearse_shared
@@ -36,6 +39,8 @@ class MetricLearner[State](NetworkLearner[State], ABC):
 
     any_ways: ClassVar[bool] = True
     log_temperature: Tensor
+    _counted: int | None = None
+    """During a call, the number of classes in its labels."""
 
     def __init__(
         self,
@@ -84,7 +89,7 @@ class MetricLearner[State](NetworkLearner[State], ABC):
 
     def _members(self, support_y: Tensor) -> Tensor:
         """The labels, one-hot."""
-        ways = self.ways if self.training else None
+        ways = self._known_ways()
         if ways is not None and (not support_y.is_cpu or is_in_torch_dispatch_mode()):  # as when it is captured
             torch._assert_async(((support_y >= 0) & (support_y < ways)).all(), f"labels must be from 0 to {ways - 1}")
         else:
@@ -94,9 +99,21 @@ class MetricLearner[State](NetworkLearner[State], ABC):
                 raise ValueError(f"support_y has labels from {least} to {most}; they must be from 0 to {ways - 1}")
         return (support_y[..., None] == torch.arange(ways, device=support_y.device)).to(self.log_temperature.dtype)
 
+    def _known_ways(self) -> int | None:
+        return self._counted or (self.ways if self.training else None)
+
+    def _call(self, method: Callable[..., Any], batch: tuple[Tasks, ...]) -> Any:
+        """Counts the classes first, since a replay cannot read labels on the host."""
+        labels = batch[1]
+        can_count = isinstance(labels, Tensor) and labels.numel() and not (labels.is_meta or internals.is_observed())
+        if self._known_ways() or not (can_count and self._is_built_in()):
+            return super()._call(method, batch)
+        least, most = map(int, labels.long().aminmax())
+        with exclusive, Assigned([((vars(self), "_counted"), most + 1 if least >= 0 else None)]):
+            return super()._call(method, batch)
+
     def _can_replay(self, batch: tuple[Tasks, ...]) -> bool:
-        """Without `ways`, and in evaluation, the classes are counted on the host."""
-        return self.training and self.ways is not None and self.loss is default_loss and super()._can_replay(batch)
+        return self._known_ways() is not None and self.loss is default_loss and super()._can_replay(batch)
 
     def _rehearse(self, support_x: Any, support_y: Any, query_x: Any, *query_y: Any) -> Any:
         return [rehearse_shared(self.net, x) for x in (support_x, query_x)]

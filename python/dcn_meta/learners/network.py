@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -92,7 +92,7 @@ class NetworkLearner[State](Learner[State], ABC):
             query_x,
             check_targets("query_y", query_y, count),
         )
-        return self._replays.call(self, self._in_groups, batch)
+        return self._call(self._in_groups, batch)
 
     def _in_groups(self, *batch: Tasks) -> Tensor:
         count = trees.count_tasks("support_x", batch[0]) or 0
@@ -109,7 +109,10 @@ class NetworkLearner[State](Learner[State], ABC):
             return self._answers(support_x, support_y, query_x)
         support_x, count = check_inputs("support_x", support_x)
         batch = support_x, check_targets("support_y", support_y, count), check_inputs("query_x", query_x, count)[0]
-        return self._replays.call(self, self._answers, batch)
+        return self._call(self._answers, batch)
+
+    def _call(self, method: Callable[..., Any], batch: tuple[Tasks, ...]) -> Any:
+        return self._replays.call(self, method, batch)
 
     def _answers(self, *batch: Tasks) -> Tasks:
         return super().forward(*batch)

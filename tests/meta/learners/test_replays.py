@@ -68,9 +68,22 @@ def test_training(method, network, monkeypatch):
     assert active[-1] or network == "conv4"
 
 
-@pytest.mark.parametrize("method", INNER_LOOP)
+@pytest.mark.parametrize("evaluate", [False, True])
+def test_a_number_of_classes_that_changes(evaluate, monkeypatch):
+    def batch(ways):
+        x, _, queries, y = episodes(4, ways=2)
+        return x, torch.arange(6).repeat(2, 1) % ways, queries, y
+
+    def make():
+        return ProtoNet(nn.Linear(4, 5).double())
+
+    batches = [*(batch(2) for _ in range(CALLS)), batch(3), batch(2)]
+    assert assert_as_without_replays(monkeypatch, make, batches, evaluate=evaluate)[CALLS - 1]
+
+
+@pytest.mark.parametrize("method", METHODS)
 def test_evaluation(method, monkeypatch):
-    spec = small_spec(method, "mlp", eval_steps=2)
+    spec = small_spec(method, "mlp", **({"eval_steps": 2} if method in INNER_LOOP else {}))
     batches = [random_episodes(spec) for _ in range(CALLS)]
     assert assert_as_without_replays(monkeypatch, lambda: jittered(spec), batches, evaluate=True)[-1]
 
@@ -170,7 +183,7 @@ def test_derivatives_by_the_input(evaluate, monkeypatch):
     assert assert_as_without_replays(monkeypatch, make, [episodes(4) for _ in range(CALLS)], evaluate=evaluate)[-1]
 
 
-@pytest.mark.parametrize("method", [MAML, functools.partial(ProtoNet, ways=3)])
+@pytest.mark.parametrize("method", [MAML, ProtoNet])
 @pytest.mark.parametrize("form", [lambda x: {"input1": x, "input2": -x}, lambda x: (x, -x)], ids=["dict", "tuple"])
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_several_inputs(form, method, monkeypatch):
