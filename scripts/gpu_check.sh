@@ -82,7 +82,7 @@ step_sanitizer() {
     fi
     for tool in memcheck racecheck; do
         start "$tool" env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "$sanitizer" --tool "$tool" --error-exitcode 9 \
-            --target-processes all "${pytest[@]}" "$kernels"/test_{orders,merging}.py -k "random_shapes or blocks or merged"
+            --target-processes all "${pytest[@]}" "$kernels"/test_{orders,merging}.py -m "" -k "random_shapes or blocks or merged"
     done
 }
 

@@ -64,6 +64,7 @@ def install_and_train(what, tmp_path, *options, **environment):
     return used
 
 
+@pytest.mark.slow
 def test_without_a_compiler_it_says_so_once_and_runs_the_reference(checkout, tmp_path):
     used = install_and_train(checkout, tmp_path, "--no-build-isolation", CXX="no-such-compiler")
     assert used.stdout.startswith("missing")

@@ -61,6 +61,7 @@ LARGER_THAN_A_TILE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LARGER_THAN_A_TILE)
 def test_several_blocks_on_every_axis(name):
     torch.manual_seed(0)
@@ -68,6 +69,7 @@ def test_several_blocks_on_every_axis(name):
         compare(LARGER_THAN_A_TILE[name]())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["decoder_mix", "capsule_route", "task_conv2d", "task_norm"])
 def test_every_tile(name):
     torch.manual_seed(0)

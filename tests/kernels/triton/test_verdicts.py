@@ -39,7 +39,9 @@ def new_machine():
         pytest.param(torch.float16, marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.parametrize("name", sorted(OPS))
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow if name == "capsule_route" else []) for name in sorted(OPS)]
+)
 def test_sound_kernels_pass(name, dtype):
     assert verdicts._check(OPS[name], torch.device(DEVICE), dtype) == (verdicts.PASSED, True)
 

@@ -35,7 +35,7 @@ def tokens(*shape, count=9):
         ("resnet12", lambda: networks.images(2, 1, 3, 32, 32)),
         ("siren", lambda: networks.regression(2, 64, 2, 3)),
         ("transformer", lambda: networks.text(2, 2, 128)),
-        ("transformer-long", lambda: networks.text(2, 1, 1024)),
+        pytest.param("transformer-long", lambda: networks.text(2, 1, 1024), marks=pytest.mark.slow),
         ("unet", lambda: tuple(torch.rand(4, 2, 2, 3, 6, 8))),
     ],
 )

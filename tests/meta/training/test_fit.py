@@ -51,6 +51,7 @@ def test_it_survives_a_kill_and_resumes_bit_for_bit():
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="this torch has no distributed package")
+@pytest.mark.slow
 def test_two_ranks_stop_and_resume_and_equal_one_process_with_two_chunks():
     torchrun = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
     result = python(*torchrun.split(), own_run.__file__, "two", '{"stop_at": 3}', '{"resume": true}')
