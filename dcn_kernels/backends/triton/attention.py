@@ -168,22 +168,9 @@ def _row_means(
     for step in range(steps):
         tile = batch, head, group, row, rows, span(step, BLOCK), columns
         weights, d_weights, t_scores, t_d_weights, _kept = _terms(
-            query,
-            key,
-            value,
-            mask,
-            seeds,
-            t_query,
-            t_key,
-            t_value,
-            grad,
-            log_sums,
-            tile,
-            scale,
-            dropout,
-            HEADS,
-            BLOCK_E,
-        )
+            query, key, value, mask, seeds, t_query, t_key, t_value, grad, log_sums,
+            tile, scale, dropout, HEADS, BLOCK_E,
+        )  # fmt: skip
         mean, drift = mean + tl.sum(weights * d_weights, 1), drift + tl.sum(weights * t_scores, 1)
         mixed += tl.sum(weights * (t_scores * d_weights + t_d_weights), 1)
     place = 3 * (wide(head) * rows + row)
@@ -205,22 +192,9 @@ def _by_query(
     for step in range(steps):
         tile = batch, head, group, row, rows, span(step, BLOCK), columns
         terms = _terms(
-            query,
-            key,
-            value,
-            mask,
-            seeds,
-            t_query,
-            t_key,
-            t_value,
-            grad,
-            log_sums,
-            tile,
-            scale,
-            dropout,
-            HEADS,
-            BLOCK_E,
-        )
+            query, key, value, mask, seeds, t_query, t_key, t_value, grad, log_sums,
+            tile, scale, dropout, HEADS, BLOCK_E,
+        )  # fmt: skip
         weights, d_scores, t_weights, t_d_scores = _centred(terms, means, tile)
         if output is not None:
             y = _add_by_key(y, t_weights, value, tile, feature, HEADS.value_width, HEADS.precision)
@@ -249,22 +223,9 @@ def _by_key(
         for step in range(column_block if HEADS.causal else 0, tl.cdiv(rows, BLOCK)):
             tile = batch, head, group, span(step, BLOCK), rows, column, columns
             terms = _terms(
-                query,
-                key,
-                value,
-                mask,
-                seeds,
-                t_query,
-                t_key,
-                t_value,
-                grad,
-                log_sums,
-                tile,
-                scale,
-                dropout,
-                HEADS,
-                BLOCK_E,
-            )
+                query, key, value, mask, seeds, t_query, t_key, t_value, grad, log_sums,
+                tile, scale, dropout, HEADS, BLOCK_E,
+            )  # fmt: skip
             weights, d_scores, t_weights, t_d_scores = _centred(terms, means, tile)
             if d_key is not None:
                 dk = _add_by_query(
